@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from g4export.exporter.readers.bits import unpack
-from g4export.exporter.readers.ggml_blocks import BLOCK_TYPES
+from g4export.exporter.readers.gguf.blocks import BLOCK_TYPES
 from g4export.packing.layout import PackedMatrix, pack
 from g4export.packing.matrix import Matrix
 

@@ -12,8 +12,8 @@ from tokenizers import Tokenizer, processors
 
 from g4export.config import GenerationConfig
 from g4export.exporter.readers import read_checkpoint
-from g4export.exporter.readers.gguf_file import read_header
-from g4export.exporter.readers.gguf_text import gguf_generation, gguf_tokenizer
+from g4export.exporter.readers.gguf.file import read_header
+from g4export.exporter.readers.gguf.text import gguf_generation, gguf_tokenizer
 
 TEMPLATE = "{{ bos_token }}\n{{ messages[0].content }} é"
 

@@ -19,7 +19,7 @@ from vision.towers import BUDGET, TOWERS, checkpoint_of, model_of, new_model, pi
 from g4export.errors import CheckpointError
 from g4export.exporter.readers import parse_config, read_checkpoint
 from g4export.exporter.readers.fields import Fields
-from g4export.exporter.readers.hf_tower import is_vision, parse_tower_config, tower_name
+from g4export.exporter.readers.hf.tower import is_vision, parse_tower_config, tower_name
 from g4export.exporter.reference import Weights
 from g4export.exporter.tower_reference import run_tower
 from g4export.exporter.tower_weights import tower_matrices, tower_recipe

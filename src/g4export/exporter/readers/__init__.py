@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 
 from g4export.exporter.checkpoint import Checkpoint
-from g4export.exporter.readers.gguf_model import read_gguf
-from g4export.exporter.readers.hf_config import parse_config
-from g4export.exporter.readers.hf_folder import read_folder
+from g4export.exporter.readers.gguf.model import read_gguf
+from g4export.exporter.readers.hf.config import parse_config
+from g4export.exporter.readers.hf.folder import read_folder
 from g4export.exporter.readers.lora import merge_lora
 from g4export.exporter.readers.qat_grid import recover_grid
 from g4export.exporter.readers.source import find, find_adapter

@@ -12,9 +12,9 @@ from huggingface_hub import errors
 from g4export.errors import CheckpointError
 from g4export.exporter.readers import files
 from g4export.exporter.readers.fields import Fields
-from g4export.exporter.readers.gguf_file import read_header, split_names
-from g4export.exporter.readers.hf_config import parse_config
-from g4export.exporter.readers.mmproj import mmproj_names
+from g4export.exporter.readers.gguf.file import read_header, split_names
+from g4export.exporter.readers.gguf.mmproj import mmproj_names
+from g4export.exporter.readers.hf.config import parse_config
 from g4export.exporter.readers.quantization import find_quantization
 
 HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<file>.+))?")

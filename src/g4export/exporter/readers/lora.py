@@ -13,12 +13,13 @@ import numpy as np
 from g4export.config import ModelConfig
 from g4export.errors import CheckpointError
 from g4export.exporter.checkpoint import Checkpoint, Tower
-from g4export.exporter.readers import files, hf_text
+from g4export.exporter.readers import files
 from g4export.exporter.readers.bits import FP4_LEVELS
 from g4export.exporter.readers.fields import Fields
 from g4export.exporter.readers.files import Tensor
-from g4export.exporter.readers.hf_tower import is_vision, tower_name
-from g4export.exporter.readers.safetensors_file import read_header
+from g4export.exporter.readers.hf.safetensors_file import read_header
+from g4export.exporter.readers.hf.text import read_chat_template
+from g4export.exporter.readers.hf.tower import is_vision, tower_name
 from g4export.exporter.readers.tensor_table import Renamer, Shape, hf_name, is_unused
 from g4export.exporter.readers.weights import cut, float_weight, norm_multiplier, vector
 from g4export.packing.encoding import FLOAT32, Rows
@@ -71,7 +72,7 @@ def merge_lora(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
     if settings.flag("ensure_weight_tying") and checkpoint.config.tied_head:
         changed = "lm_head" if matrices["embed_tokens"] is base["embed_tokens"] else "embed_tokens"
         matrices["embed_tokens"] = matrices["lm_head"] = matrices[changed]
-    template = hf_text.read_chat_template(folder) or checkpoint.chat_template
+    template = read_chat_template(folder) or checkpoint.chat_template
     notes = _notes(
         [base[name] for name in base if matrices[name] is not base[name]],
         len(stored) - len(used) - len(seeing),

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from g4export.exporter.readers import scaled
 from g4export.exporter.readers.fields import Fields
 from g4export.exporter.readers.files import Tensor
-from g4export.exporter.readers.scaled import E4M3, FLOATS, Module, Scales
+from g4export.exporter.readers.quantization import scaled
+from g4export.exporter.readers.quantization.scaled import E4M3, FLOATS, Module, Scales
 from g4export.exporter.readers.weights import Weight
 
 

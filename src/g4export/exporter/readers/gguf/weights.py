@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 from gguf import GGML_QUANT_SIZES
 
-from g4export.exporter.readers.ggml_blocks import BLOCK_TYPES
-from g4export.exporter.readers.gguf_file import GgufTensor, unreadable_type
+from g4export.exporter.readers.gguf.blocks import BLOCK_TYPES
+from g4export.exporter.readers.gguf.file import GgufTensor, unreadable_type
 from g4export.exporter.readers.weights import Weight, float_weight, repacking_caveat
 
 _FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F64": np.float64}

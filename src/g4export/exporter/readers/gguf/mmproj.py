@@ -12,8 +12,8 @@ from g4export.config import PATCH_PROJECTION, PLACE_TABLE, ModelConfig, TowerCon
 from g4export.errors import CheckpointError
 from g4export.exporter.checkpoint import Tower
 from g4export.exporter.readers.fields import MAX_LAYERS, Fields
-from g4export.exporter.readers.gguf_file import SPLIT_NAME, GgufTensor, read_header
-from g4export.exporter.readers.gguf_weights import gguf_weight
+from g4export.exporter.readers.gguf.file import SPLIT_NAME, GgufTensor, read_header
+from g4export.exporter.readers.gguf.weights import gguf_weight
 from g4export.exporter.readers.tower_tensors import (
     AUDIO_NOTE,
     check_tower,

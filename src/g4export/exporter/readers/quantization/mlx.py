@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from g4export.exporter.readers import scaled
 from g4export.exporter.readers.fields import Fields
 from g4export.exporter.readers.files import Tensor
-from g4export.exporter.readers.scaled import E4M3, E8M0, FLOATS, Module, Scales
+from g4export.exporter.readers.quantization import scaled
+from g4export.exporter.readers.quantization.scaled import E4M3, E8M0, FLOATS, Module, Scales
 from g4export.exporter.readers.weights import Weight
 
 _MODE_BITS = {"affine": (2, 3, 4, 5, 6, 8), "mxfp4": (4,), "nvfp4": (4,), "mxfp8": (8,)}

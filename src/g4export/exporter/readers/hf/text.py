@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from g4export.config import GenerationConfig
 from g4export.exporter.readers import files
 from g4export.exporter.readers.fields import Fields
-from g4export.exporter.readers.hf_config import text_section
+from g4export.exporter.readers.hf.config import text_section
 from g4export.exporter.readers.stop_tokens import stop_ids, token_ids
 
 

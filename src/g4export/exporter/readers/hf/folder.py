@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from g4export.exporter.checkpoint import Checkpoint
-from g4export.exporter.readers import files, hf_text
-from g4export.exporter.readers.hf_config import parse_config
-from g4export.exporter.readers.hf_tower import read_hf_tower
+from g4export.exporter.readers import files
+from g4export.exporter.readers.hf.config import parse_config
+from g4export.exporter.readers.hf.safetensors_file import read_shards
+from g4export.exporter.readers.hf.text import read_chat_template, read_generation, read_tokenizer
+from g4export.exporter.readers.hf.tower import read_hf_tower
 from g4export.exporter.readers.quantization import find_quantization
-from g4export.exporter.readers.safetensors_file import read_shards
 from g4export.exporter.readers.tensor_table import hf_name
 from g4export.exporter.readers.weights import gather, norm_multiplier
 
@@ -25,7 +26,7 @@ def read_folder(folder: Path, name: str, text_only: bool) -> Checkpoint:
         config = replace(config, tied_head=False)
     tensors = gather(weights, config, hf_name)
     tower, notes = read_hf_tower(folder, settings, config, quantization, stored, text_only)
-    tokenizer = hf_text.read_tokenizer(folder)
+    tokenizer = read_tokenizer(folder)
     if tokenizer is None and files.is_listed(folder / "tokenizer.model"):
         notes.append("tokenizer.model is not read. To work with text, add the model's tokenizer.json.")
     return Checkpoint(
@@ -34,9 +35,9 @@ def read_folder(folder: Path, name: str, text_only: bool) -> Checkpoint:
         config=config,
         matrices=tensors.matrices,
         vectors={key: norm_multiplier(values, config) for key, values in tensors.vectors.items()},
-        generation=hf_text.read_generation(folder, settings, config.vocab_size, tokenizer),
+        generation=read_generation(folder, settings, config.vocab_size, tokenizer),
         tokenizer=tokenizer.to_str() if tokenizer else None,
-        chat_template=hf_text.read_chat_template(folder),
+        chat_template=read_chat_template(folder),
         notes=(*notes, *scale_notes, *tensors.notes),
         nbytes=tensors.nbytes,
         quantized=quantization.read is not None,

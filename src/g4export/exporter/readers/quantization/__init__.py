@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from g4export.exporter.readers import files
-from g4export.exporter.readers.compressed_tensors import compressed_tensors_weights
 from g4export.exporter.readers.fields import Fields
 from g4export.exporter.readers.files import Tensor
-from g4export.exporter.readers.hf_config import text_section
-from g4export.exporter.readers.mlx import mlx_weights
-from g4export.exporter.readers.modelopt import modelopt_weights
+from g4export.exporter.readers.hf.config import text_section
+from g4export.exporter.readers.quantization.compressed_tensors import compressed_tensors_weights
+from g4export.exporter.readers.quantization.mlx import mlx_weights
+from g4export.exporter.readers.quantization.modelopt import modelopt_weights
 from g4export.exporter.readers.weights import Weight, float_weight
 
 _FOUR_BIT = "Google's -qat-w4a16-ct or -qat-q4_0-gguf release"

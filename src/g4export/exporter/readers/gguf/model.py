@@ -8,12 +8,12 @@ from pathlib import Path
 
 from g4export.errors import CheckpointError
 from g4export.exporter.checkpoint import Checkpoint
-from g4export.exporter.readers.gguf_config import gguf_config
-from g4export.exporter.readers.gguf_file import read_splits
-from g4export.exporter.readers.gguf_text import gguf_generation, gguf_tokenizer
-from g4export.exporter.readers.gguf_weights import gguf_weight
-from g4export.exporter.readers.hf_text import read_chat_template
-from g4export.exporter.readers.mmproj import read_mmproj
+from g4export.exporter.readers.gguf.config import gguf_config
+from g4export.exporter.readers.gguf.file import read_splits
+from g4export.exporter.readers.gguf.mmproj import read_mmproj
+from g4export.exporter.readers.gguf.text import gguf_generation, gguf_tokenizer
+from g4export.exporter.readers.gguf.weights import gguf_weight
+from g4export.exporter.readers.hf.text import read_chat_template
 from g4export.exporter.readers.weights import (
     Weight,
     gather,

@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from g4export.errors import CheckpointError
-from g4export.exporter.readers import scaled
 from g4export.exporter.readers.bits import unpack
 from g4export.exporter.readers.fields import MAX_SIZE, Fields
 from g4export.exporter.readers.files import Tensor
-from g4export.exporter.readers.scaled import E4M3, E8M0, FLOATS, Module, RowReader, Scales
+from g4export.exporter.readers.quantization import scaled
+from g4export.exporter.readers.quantization.scaled import E4M3, E8M0, FLOATS, Module, RowReader, Scales
 from g4export.exporter.readers.weights import Weight
 
 Tiles = tuple[tuple[int, int], ...]

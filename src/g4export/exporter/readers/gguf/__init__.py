@@ -1,0 +1,1 @@
+"""GGUF files. `model.read_gguf` puts the parts together."""
