@@ -35,7 +35,6 @@ from g4export.exporter.readers import read_checkpoint
 from g4export.exporter.reference import Weights
 from g4export.planning.selection import Request, Selection
 from g4export.progress import Progress
-from g4export.recipe import settle
 from g4export.targets import TARGETS
 
 PACKAGE = Path(g4export.__file__).parent
@@ -73,8 +72,10 @@ class Contest:
             options = Options.resolve(self.checkpoint.config, TARGETS["cpu"], quant, 512, None)
             request = Request(budget, self.calibration if calibrated else None, self.recipe_file(rules))
             # As `build` does, but with one workspace, so that calibration runs once for all the budgets.
-            fitted = fit(checkpoint or self.checkpoint, None, options, request, self.workspace, Progress())
-            write_bundle(*fitted, folder := self.work / "bundle", options, Progress(), lambda stage: None)
+            source = checkpoint or self.checkpoint
+            fitted, pinned = fit(source, None, options, request, self.workspace, Progress())
+            folder = self.work / "bundle"
+            write_bundle(fitted, None, folder, options, Progress(), lambda stage: None, pinned)
             shutil.copy(folder / "recipe.json", self.work / f"{label}.json")
             with g4export.load(folder, threads=1) as model:
                 self.record(label, series or label, (folder / "weights.bin").stat().st_size, model.logits)
@@ -92,13 +93,15 @@ class Contest:
         rng, matrices = random.Random(seed), self.checkpoint.matrices
         losses = {name: [rng.random() * m.shape[0] * m.shape[1], 0] for name, m in matrices.items()}
         recipe = self.choices(rules).allot(budget, losses)
-        self.bundle(f"{RANDOM} at {size}, seed {seed}", RANDOM, rules={n: str(f) for n, f in recipe.items()})
+        widths = {name: str(format_) for name, format_ in recipe.items()}
+        self.bundle(f"{RANDOM} at {size}, seed {seed}", RANDOM, rules=widths)
         if (label := f"{RANDOM_CALIBRATED}, at {size}, seed {seed}") not in self.results:
             done = Calibration(
                 self.checkpoint, self.calibration, self.choices().formats, self.workspace, Progress()
             )
-            rounded = {name: settle(done.rounded(name, format_)) for name, format_ in recipe.items()}
-            self.bundle(label, RANDOM_CALIBRATED, checkpoint=replace(self.checkpoint, matrices=rounded))
+            rounded = {name: done.rounded(name, format_) for name, format_ in recipe.items()}
+            calibrated = replace(self.checkpoint, matrices=rounded)
+            self.bundle(label, RANDOM_CALIBRATED, rules=widths, checkpoint=calibrated)
 
     def recipe_file(self, rules):
         if rules:

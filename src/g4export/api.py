@@ -71,10 +71,12 @@ def build(
     options = Options.resolve(checkpoint.config, chosen, quant, max_context, prefill_chunk)
     with Workspace(folder) as workspace:
         request = Request(budget, calibration, recipe)
-        checkpoint, assistant = fit(checkpoint, assistant, options, request, workspace, progress)
-        write_bundle(
-            checkpoint, assistant, folder, options, progress, lambda stage: finish(stage, platform, progress)
-        )
+        checkpoint, pinned = fit(checkpoint, assistant, options, request, workspace, progress)
+
+        def build_engines(stage: Path) -> None:
+            finish(stage, platform, progress)
+
+        write_bundle(checkpoint, assistant, folder, options, progress, build_engines, pinned)
     return folder
 
 

@@ -3,6 +3,7 @@
 Both embedding tables are looked up on the host, so the graphs start from their rows.
 """
 
+TABLES = ("embed_tokens", "embed_tokens_per_layer")  # their names among the weights
 EMBEDDINGS = "embeddings"  # float32 [tokens, hidden], times sqrt(hidden)
 PER_LAYER_EMBEDDINGS = "per_layer_embeddings"  # float32 [tokens, layers * width], as stored
 POSITIONS = "positions"  # int32 [tokens]

@@ -12,13 +12,10 @@ from tiny_models import FAMILIES, WINDOW, new_tiny_model, random_tokens, referen
 import g4export
 from g4export import signature
 from g4export.cli import main
-from g4export.compiler.graphs import optimize
 from g4export.compiler.options import Options
+from g4export.compiler.parts import model_part
 from g4export.exporter.readers import read_checkpoint
-from g4export.exporter.trace import trace
-from g4export.graph_passes.program import Program
 from g4export.plugins import cpu
-from g4export.recipe import make_recipe
 from g4export.targets import TARGETS, Form
 
 TOKENS = random_tokens(5 * WINDOW + 3)
@@ -38,12 +35,15 @@ def test_logits_and_greedy_tokens(family, target):
 
 
 def stages(family, quant):
-    """The program after each stage of the passes."""
+    """The program after each pass from the second on. Until then its caches have no size."""
     checkpoint = read_checkpoint(tiny_checkpoint(family))
-    config, program = checkpoint.config, Program.from_trace(trace(checkpoint.config), checkpoint.matrices)
-    options = Options.resolve(config, TARGETS["onnx"], quant, len(TOKENS), len(TOKENS))
-    recipe = make_recipe(config, checkpoint.matrices, quant, gpu=False)
-    return (program for _ in optimize(program, checkpoint, config, recipe, options))
+    options = Options.resolve(checkpoint.config, TARGETS["onnx"], quant, len(TOKENS), len(TOKENS))
+    part = model_part(checkpoint, options, {})
+    first, *others = part.passes
+    first(part.program)
+    for run_pass in others:
+        run_pass(part.program)
+        yield part.program
 
 
 def logits_of(program, form):

@@ -10,10 +10,9 @@ from g4export.calibration.trials import needs_rounding
 from g4export.calibration.workspace import Workspace
 from g4export.compiler.options import Options
 from g4export.exporter.checkpoint import Checkpoint
-from g4export.packing.rounding import convert
 from g4export.planning.selection import Request, Selection
 from g4export.progress import Progress
-from g4export.recipe import Recipe, settle
+from g4export.recipe import Recipe
 
 _NOTHING_ROUNDED = "The source's own values are kept, so --calibration has no effect."
 
@@ -25,28 +24,22 @@ def fit(
     request: Request,
     workspace: Workspace,
     progress: Progress,
-) -> tuple[Checkpoint, Checkpoint | None]:
-    """The two checkpoints, with matrices that are read from `workspace` or rounded as they are read."""
-    if request == Request():
-        return checkpoint, assistant
+) -> tuple[Checkpoint, Recipe]:
+    """The checkpoint, whose calibrated matrices are read from `workspace`, and the formats to pin."""
     selection = Selection.of(checkpoint, assistant, options.target, options.quant, request)
-    choices, assistant = selection.choices, assistant and _settled(assistant, selection.drafter)
+    choices, matrices = selection.choices, checkpoint.matrices
     if request.calibration is None and not selection.is_tight:
-        return _settled(checkpoint, choices.widest), assistant
-    if not any(
-        needs_rounding(checkpoint.matrices[name], format_) for name, format_ in choices.narrowest.items()
-    ):
-        checkpoint = replace(checkpoint, notes=(*checkpoint.notes, _NOTHING_ROUNDED))
-        return _settled(checkpoint, choices.widest), assistant
+        return checkpoint, selection.pinned | choices.widest
+    if not any(needs_rounding(matrices[name], format_) for name, format_ in choices.narrowest.items()):
+        return _noted(checkpoint, _NOTHING_ROUNDED), selection.pinned | choices.widest
 
     text = None if request.calibration is None else Path(request.calibration)
     calibration = Calibration(checkpoint, text, choices.formats, workspace, progress)
     recipe = choices.allot(selection.room, calibration.losses())
-    matrices = {name: settle(calibration.rounded(name, format_)) for name, format_ in recipe.items()}
-    notes = (*checkpoint.notes, *calibration.notes())
-    return replace(checkpoint, matrices=matrices, notes=notes, calibration=calibration.record()), assistant
+    rounded = {name: calibration.rounded(name, format_) for name, format_ in recipe.items()}
+    calibrated = replace(checkpoint, matrices=rounded, calibration=calibration.record())
+    return _noted(calibrated, *calibration.notes()), selection.pinned | recipe
 
 
-def _settled(checkpoint: Checkpoint, recipe: Recipe) -> Checkpoint:
-    matrices = {name: settle(convert(checkpoint.matrices[name], format_)) for name, format_ in recipe.items()}
-    return replace(checkpoint, matrices=checkpoint.matrices | matrices)
+def _noted(checkpoint: Checkpoint, *notes: str) -> Checkpoint:
+    return replace(checkpoint, notes=(*checkpoint.notes, *notes))

@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 from g4export.compiler.options import Options
 from g4export.exporter.checkpoint import Checkpoint
 from g4export.planning.devices import Device
+from g4export.planning.formats import is_bulk
 from g4export.planning.memory import Footprint
 from g4export.planning.outline import CONFIG_ONLY
 from g4export.planning.selection import Request, Selection
-from g4export.planning.sizes import weight_sizes
-from g4export.recipe import make_recipe
 from g4export.units import size_option
 
 _AMPLE_BUDGET = 1 << 50
+_LEAST_SPARE_SHARE = 1 / 500  # with less, rounding a budget down for typing could take it below the least
+_SENSITIVE_TO_BULK = 5  # a guess at the ratio of the losses that a weight of each kind adds
 
 
 @dataclass(frozen=True)
@@ -55,39 +56,40 @@ def forecast(
     # Calibration may spend every spare byte on the device's weights, so none is counted on the host's.
     spare = device.usable_bytes - replace(asked.footprint, sizes=least).total(options.max_context)
     floor = least.total + ample.drafter_bytes + ample.tower_bytes
-    budget = size_option(floor + spare, up=False) if spare > floor // 500 else str(floor)
+    budget = size_option(floor + spare, up=False) if spare > floor * _LEAST_SPARE_SHARE else str(floor)
     return _forecast(checkpoint, assistant, options, replace(request, budget=budget), device)
 
 
 def _forecast(
     checkpoint: Checkpoint, assistant: Checkpoint | None, options: Options, request: Request, device: Device
 ) -> Forecast:
-    config, target = checkpoint.config, options.target
-    selection = Selection.of(checkpoint, assistant, target, options.quant, request)
-    recipe = selection.choices.widest
+    selection = Selection.of(checkpoint, assistant, options.target, options.quant, request)
+    choices = selection.choices
+    recipe = choices.widest
     if selection.is_tight:
-        # Until it is measured, a matrix is taken to be as sensitive as the default recipe takes it to be.
-        usual = make_recipe(config, checkpoint.matrices, "mixed", target.gpu)
-        losses = {
-            name: [
-                (name != "embed_tokens_per_layer")
-                * (usual[name].bits - 3)
-                * matrix.shape[0]
-                * matrix.shape[1],
-                0,
-            ]
-            for name, matrix in checkpoint.matrices.items()
-        }
-        recipe = selection.choices.allot(selection.room, losses)
+        recipe = choices.allot(selection.room, _guess_losses(checkpoint))
     footprint = Footprint(
-        config,
-        target,
-        weight_sizes(config, recipe, target, options.quant),
-        selection.drafter_bytes,
-        selection.tower_bytes,
-        options.cache_dtype.itemsize,
-        options.prefill_chunk,
+        config=checkpoint.config,
+        target=options.target,
+        sizes=choices.sizes(recipe),
+        drafter_bytes=selection.drafter_bytes,
+        tower_bytes=selection.tower_bytes,
+        cache_item_bytes=options.cache_dtype.itemsize,
+        prefill_chunk=options.prefill_chunk,
         has_tokenizer=checkpoint.tokenizer is not None or checkpoint.format == CONFIG_ONLY,
         unified=device.unified,
     )
     return Forecast(options, request, footprint, device)
+
+
+def _guess_losses(checkpoint: Checkpoint) -> dict[str, list[float]]:
+    """Until it is measured, a matrix is taken to be as sensitive as the default recipe takes it to be."""
+    losses: dict[str, list[float]] = {}
+    for name, matrix in checkpoint.matrices.items():
+        rows, columns = matrix.shape
+        if name == "embed_tokens_per_layer":
+            sensitivity = 0  # it stays on the host, so widening it last gives the most that a device may need
+        else:
+            sensitivity = 1 if is_bulk(checkpoint.config, name) else _SENSITIVE_TO_BULK
+        losses[name] = [sensitivity * rows * columns, 0]
+    return losses

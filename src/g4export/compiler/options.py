@@ -8,6 +8,7 @@ import numpy as np
 
 from g4export.config import ModelConfig
 from g4export.errors import OptionError
+from g4export.recipe import QUANTS
 from g4export.targets import Form, Target
 
 _CONTEXT = 4096
@@ -32,16 +33,18 @@ class Options:
         max_context: int | None,
         prefill_chunk: int | None,
     ) -> Options:
+        if quant not in QUANTS:
+            raise OptionError(f"There is no quantization {quant!r}. Use {', '.join(QUANTS)}.")
         if max_context is None:
             max_context = min(_CONTEXT, config.max_positions)
         if not isinstance(max_context, int) or not 2 <= max_context <= config.max_positions:
             raise OptionError(
-                f"--max-context is {max_context}. This model takes 2 to {config.max_positions}."
+                f"--max-context is {max_context!r}. This model takes 2 to {config.max_positions}."
             )
         if prefill_chunk is None:
             prefill_chunk = _default_chunk(config, target)
         if not isinstance(prefill_chunk, int) or prefill_chunk < 1:
-            raise OptionError(f"--prefill-chunk is {prefill_chunk}. It must be at least 1.")
+            raise OptionError(f"--prefill-chunk is {prefill_chunk!r}. It must be at least 1.")
         return cls(target, quant, max_context, min(prefill_chunk, max_context))
 
     @property

@@ -37,7 +37,7 @@ class Choices:
         return {name: formats[-1] for name, formats in self.formats.items()}
 
     def sizes(self, recipe: Recipe) -> Sizes:
-        return weight_sizes(self.config, recipe, self.target, "mixed")
+        return weight_sizes(self.config, recipe, self.target)
 
     def allot(self, budget: int, losses: Mapping[str, Sequence[float]]) -> Recipe:
         """Widens matrices in the order of loss removed for each byte, passing over those that do not fit."""

@@ -9,10 +9,12 @@ from pathlib import Path
 from g4export.bundle.weights import ALIGNMENT
 from g4export.errors import OptionError
 from g4export.exporter.checkpoint import Checkpoint
+from g4export.packing.matrix import Matrix
 from g4export.planning.budget import Choices
+from g4export.planning.formats import make_recipe
 from g4export.planning.recipe_file import read_recipe
 from g4export.planning.sizes import tower_bytes, weight_sizes
-from g4export.recipe import Recipe, make_recipe
+from g4export.recipe import Recipe
 from g4export.signature import DRAFTER_PREFIX
 from g4export.targets import Target
 from g4export.units import parse_size, size_option
@@ -29,7 +31,7 @@ class Request:
 class Selection:
     choices: Choices
     room: int  # the bytes that the model itself may take
-    drafter: Recipe
+    pinned: Recipe  # by the recipe file
     drafter_bytes: int
     tower_bytes: int
 
@@ -43,38 +45,34 @@ class Selection:
         request: Request,
     ) -> Selection:
         _check(request, quant)
-        # A centroid head's clusters are made from its rows as the source has them.
-        drafter = {
-            DRAFTER_PREFIX + name: matrix
-            for name, matrix in (assistant.matrices if assistant else {}).items()
-            if not (assistant and assistant.config.centroids and name == assistant.config.head_name)
-        }
-        pinned = (
-            {} if request.recipe is None else read_recipe(Path(request.recipe), checkpoint.matrices | drafter)
-        )
-        own, drafter_bytes = {}, 0
+        pinned = {}
+        if request.recipe is not None:
+            pinned = read_recipe(Path(request.recipe), _pinnable(checkpoint, assistant))
+        free = {}
+        if request.budget is not None:
+            free = {name: matrix for name, matrix in checkpoint.matrices.items() if name not in pinned}
+        recipe = make_recipe(checkpoint, quant, target.gpu, pinned)
+        choices = Choices.of(checkpoint.config, target, free, recipe)
+
+        # The model's size leaves its last tensor unpadded, which it may not be beside these.
+        drafter = tower = 0
         if assistant:
-            own = _recipe(assistant, pinned, DRAFTER_PREFIX, target, quant)
-            own = {name: format_ for name, format_ in own.items() if DRAFTER_PREFIX + name in drafter}
-            drafter_bytes = weight_sizes(assistant.config, own, target, quant).total + ALIGNMENT
-        free = {
-            n: m for n, m in checkpoint.matrices.items() if request.budget is not None and n not in pinned
-        }
-        choices = Choices.of(checkpoint.config, target, free, _recipe(checkpoint, pinned, "", target, quant))
-        tower = tower_bytes(checkpoint.tower, target, quant) + ALIGNMENT if checkpoint.tower else 0
+            drafter_recipe = make_recipe(assistant, quant, target.gpu, pinned)
+            drafter = weight_sizes(assistant.config, drafter_recipe, target).total + ALIGNMENT
+        if checkpoint.tower:
+            tower = tower_bytes(checkpoint.tower, target, quant) + ALIGNMENT
+
         if request.budget is None:
-            return cls(choices, choices.sizes(choices.widest).total, own, drafter_bytes, tower)
-        budget, least = (
-            parse_size(request.budget, "--budget"),
-            choices.sizes(choices.narrowest).total + drafter_bytes + tower,
-        )
+            return cls(choices, choices.sizes(choices.widest).total, pinned, drafter, tower)
+        budget = parse_size(request.budget, "--budget")
+        least = choices.sizes(choices.narrowest).total + drafter + tower
         if budget < least:
+            weights = "these weights take with this recipe" if pinned else "these weights take"
             raise OptionError(
-                f"--budget {request.budget} cannot be met. The least that these weights take"
-                f"{' with this recipe' * bool(pinned)} is {least} bytes. "
+                f"--budget {request.budget} cannot be met. The least that {weights} is {least} bytes. "
                 f"Use --budget {size_option(least, up=True)}."
             )
-        return cls(choices, budget - drafter_bytes - tower, own, drafter_bytes, tower)
+        return cls(choices, budget - drafter - tower, pinned, drafter, tower)
 
     @property
     def is_tight(self) -> bool:
@@ -89,6 +87,11 @@ def _check(request: Request, quant: str) -> None:
         raise OptionError(f"--budget chooses the widths, and so does --quant {quant}. Use --quant mixed.")
 
 
-def _recipe(checkpoint: Checkpoint, pinned: Recipe, prefix: str, target: Target, quant: str) -> Recipe:
-    own = {name: pinned[prefix + name] for name in checkpoint.matrices if prefix + name in pinned}
-    return make_recipe(checkpoint.config, checkpoint.matrices, quant, target.gpu, own, checkpoint.quantized)
+def _pinnable(checkpoint: Checkpoint, assistant: Checkpoint | None) -> dict[str, Matrix]:
+    """What a recipe file may speak of, by its name in a bundle."""
+    matrices = dict(checkpoint.matrices)
+    if assistant:
+        matrices |= {DRAFTER_PREFIX + name: matrix for name, matrix in assistant.matrices.items()}
+        if assistant.config.centroids:  # its clusters stand in for its head
+            del matrices[DRAFTER_PREFIX + assistant.config.head_name]
+    return matrices

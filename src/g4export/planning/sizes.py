@@ -12,10 +12,12 @@ from g4export.exporter.checkpoint import Tower
 from g4export.exporter.tower_weights import tower_matrices, tower_recipe
 from g4export.packing.encoding import Encoding, Format
 from g4export.packing.layout import Layout
+from g4export.plugins.definitions.products import WEIGHTS_PER_BAND
 from g4export.recipe import Recipe
+from g4export.signature import CLUSTERS, TABLES
 from g4export.targets import Form, Target
 
-_BAND_WEIGHTS = 1 << 26  # a standard graph stores a larger matrix in bands, each of them aligned
+_EXPERT_ENTRY_BYTES = 3 * 8  # in a bank's table: an int64 each for gate, up and down
 
 
 @dataclass(frozen=True)
@@ -30,37 +32,38 @@ class Sizes:
         return self.device.total() + self.host.total()
 
 
-def weight_sizes(config: ModelConfig, recipe: Recipe, target: Target, quant: str) -> Sizes:
+def weight_sizes(config: ModelConfig, recipe: Recipe, target: Target) -> Sizes:
     shapes, custom, sizes = config.tensor_shapes(), target.form is Form.CUSTOM, Sizes(Counter(), Counter())
+    is_drafter = bool(config.backbone_size)
+    # A standard graph has a tensor for each layer, projection, format and field of its experts.
     stacks: Counter[tuple[str, str, Format, int]] = Counter()
     last_table = 0
     for name, format_ in recipe.items():
+        if name == CLUSTERS:
+            sizes.device[name] = _aligned(config.vocab_size * format_.row_bytes(config.hidden_size))
+            continue
         shape = shapes[name][0], shapes[name][1]
-        is_table = name.startswith("embed_tokens")
-        multiplied = not config.centroids if name == config.head_name else not is_table
-        if is_table and not config.backbone_size and not (custom and multiplied):
+        is_multiplied = name == config.head_name or name not in TABLES
+        # With the custom ops, the host looks tokens up in the tied head's own tensor.
+        if name in TABLES and not is_drafter and not (custom and is_multiplied):
             last_table = _table_bytes(shape, format_)
             sizes.host[name] = _aligned(last_table)
         if ".experts." in name and not custom:
             _, layer, _, _, projection = name.split(".")
-            for index, nbytes in enumerate(_fields(shape, format_, target, stacked=True)):
+            for field, nbytes in enumerate(_field_bytes(shape, format_, target, stacked=True)):
                 sizes.device[name] += nbytes
-                stacks[layer, projection, format_, index] += nbytes
-        elif multiplied:
+                stacks[layer, projection, format_, field] += nbytes
+        elif is_multiplied:
             sizes.device[name] = _product_bytes(shape, format_, target)
-    sizes.device["padding"] = sum(-nbytes % ALIGNMENT for nbytes in stacks.values())
-    # Nothing follows the file's last tensor: a host table, or else the head.
-    if sizes.host:
-        sizes.host["padding"] = -(-last_table % ALIGNMENT)
-    elif not config.backbone_size:
-        head = Layout((config.vocab_size, config.hidden_size), Encoding(recipe[config.head_name]))
-        sizes.device["padding"] -= -head.nbytes % ALIGNMENT
+    sizes.device["padding"] = sum(map(_padding, stacks.values()))
     if custom:
-        sizes.device["expert tables"] = len(config.layers) * _aligned(config.experts * 3 * 8)
-    if config.centroids:
-        sizes.device["clusters"] = _aligned(
-            config.vocab_size * config.hidden_size * (4 if quant == "none" else 2)
-        )
+        sizes.device["expert tables"] = len(config.layers) * _aligned(config.experts * _EXPERT_ENTRY_BYTES)
+    # Nothing follows the model's last tensor: a host table, or else the head.
+    if sizes.host:
+        sizes.host["padding"] = -_padding(last_table)
+    elif not is_drafter:
+        head = Layout((config.vocab_size, config.hidden_size), Encoding(recipe[config.head_name]))
+        sizes.device["padding"] -= _padding(head.nbytes)
     return sizes
 
 
@@ -81,20 +84,27 @@ def _table_bytes(shape: tuple[int, int], format_: Format) -> int:
 def _product_bytes(shape: tuple[int, int], format_: Format, target: Target) -> int:
     if target.form is Form.CUSTOM:
         return _aligned(Layout(shape, Encoding(format_)).nbytes)
-    cuts = math.prod(shape) // _BAND_WEIGHTS
-    return sum(
-        _aligned(nbytes) + cuts * ALIGNMENT for nbytes in _fields(shape, format_, target, stacked=False)
-    )
+    cuts = math.prod(shape) // WEIGHTS_PER_BAND  # each band is aligned, which this allows for
+    fields = _field_bytes(shape, format_, target, stacked=False)
+    return sum(_aligned(nbytes) + cuts * ALIGNMENT for nbytes in fields)
 
 
-def _fields(shape: tuple[int, int], format_: Format, target: Target, stacked: bool) -> list[int]:
+def _field_bytes(shape: tuple[int, int], format_: Format, target: Target, stacked: bool) -> list[int]:
     """A standard graph keeps codes, scales and offsets apart, and some operators want them wider."""
     weights, is_rtx = math.prod(shape), target.gpu and target.form is Form.DEQUANTIZE
     widens = is_rtx or (target.form is Form.NBITS and not stacked)
     bits = 8 if format_.codebook and widens else format_.bits
-    sides = [2] * format_.quantized + [4 if is_rtx and bits == 8 else 2] * format_.offsets
-    return [weights * bits // 8, *(side * weights // format_.block for side in sides)]
+    fields = [weights * bits // 8]
+    if format_.quantized:
+        fields.append(2 * weights // format_.block)
+    if format_.offsets:
+        fields.append((4 if is_rtx and bits == 8 else 2) * weights // format_.block)
+    return fields
+
+
+def _padding(nbytes: int) -> int:
+    return -nbytes % ALIGNMENT
 
 
 def _aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % ALIGNMENT
+    return nbytes + _padding(nbytes)

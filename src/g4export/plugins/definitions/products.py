@@ -18,7 +18,7 @@ from g4export.plugins.definitions.builder import Builder, Tensor
 # Name, ONNX type, shape, and functions that compute the bytes in order.
 Store = Callable[[str, int, Sequence[int], Iterable[Callable[[], np.ndarray]]], Tensor]
 # A matrix is transposed in memory, so larger ones are cut into bands of rows.
-_WEIGHTS_PER_BAND = 1 << 26
+WEIGHTS_PER_BAND = 1 << 26
 _INT8_ACTIVATIONS = 4  # MatMulNBits's accuracy_level; the others are up to 100 times slower on a CPU
 
 
@@ -47,7 +47,7 @@ class Products:
     def multiply(self, x: Tensor, name: str, matrix: Matrix) -> Tensor:
         node, (rows, columns) = self.builder, matrix.shape
         matrix = self.storable(matrix)
-        step = max(2, _WEIGHTS_PER_BAND // columns // 2 * 2)
+        step = max(2, WEIGHTS_PER_BAND // columns // 2 * 2)
         bands = [
             self._band(x, f"{name}.{first}", _Band(matrix.slice(first, min(step, rows - first))))
             for first in range(0, rows, step)
