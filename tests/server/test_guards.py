@@ -141,6 +141,8 @@ def test_the_key_is_needed(server, header):
         ({"messages": ask("\ud800")}, CHAT, 400, "Invalid JSON"),
         ({"messages": [{"role": []}]}, CHAT, 400, "role"),
         ({"messages": ask([{"type": "image_url", "image_url": {"url": "data:,"}}])}, CHAT, 400, "image"),
+        ({**HI, "stop": ["a"] * 65}, CHAT, 400, "stop: List should have at most 64"),
+        ({"prompt": 3}, "/v1/completions", 400, "prompt: "),
         ({**HI, "n": 2}, CHAT, 400, "n: "),
         ({**HI, "audio": {}}, CHAT, 400, "audio: This server does not take"),
         ({**HI, "temperature": "hot"}, CHAT, 400, "temperature"),
@@ -173,6 +175,7 @@ def test_serve_explains_why_it_cannot_start(monkeypatch):
         command = ["serve", str(toy_bundle()), f"--port={taken.getsockname()[1]}"]
         assert "Use another --host or --port" in CliRunner().invoke(main, command).stderr
         assert "is empty" in CliRunner().invoke(main, [*command, "--api-key="]).stderr
+        assert "is empty" in CliRunner().invoke(main, command, env={"G4EXPORT_API_KEY": ""}).stderr
         monkeypatch.delitem(sys.modules, "g4export.runtime.server.app")
         monkeypatch.setitem(sys.modules, "fastapi", None)
         assert "g4export[serve]" in CliRunner().invoke(main, command).stderr

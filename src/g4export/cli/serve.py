@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ipaddress
 import logging
+import os
 import signal
 from pathlib import Path
 
@@ -13,13 +14,15 @@ from g4export import api
 from g4export.cli.output import log, memory_limit_option, threads_option
 from g4export.errors import OptionError, TargetError
 
+_KEY_VARIABLE = "G4EXPORT_API_KEY"
+
 
 @click.command(context_settings={"show_default": True})
 @click.argument("bundle")
 @click.option("--host", default="127.0.0.1", metavar="H", help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, metavar="P", help="0 takes a free one.")
 @click.option(
-    "--api-key", envvar="G4EXPORT_API_KEY", show_envvar=True, metavar="KEY", help="Clients must send it."
+    "--api-key", envvar=_KEY_VARIABLE, show_envvar=True, metavar="KEY", help="Clients must send it."
 )
 @click.option("--name", help="The model's name in replies.  [default: the bundle's folder]")
 @click.option("--max-queue", type=click.IntRange(0), default=32, metavar="N", help="Requests that may wait.")
@@ -47,6 +50,8 @@ def serve(
         raise TargetError(f"The server needs {error.name}. Run `pip install 'g4export[serve]'`.") from error
     if api_key == "":
         raise OptionError("--api-key is empty. Give a key, or leave the option out.")
+    if api_key is None and _KEY_VARIABLE in os.environ:  # click takes an empty variable for an unset one
+        raise OptionError(f"{_KEY_VARIABLE} is empty. Give it a key, or unset it.")
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("uvicorn.access").setLevel(logging.INFO)
     service = Service(name or Path(bundle).resolve().name, api_key, max_queue, max_body)

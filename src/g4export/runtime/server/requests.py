@@ -12,6 +12,7 @@ from g4export.runtime.reply import Reply
 from g4export.runtime.server.errors import ApiError
 
 _Body = TypeVar("_Body", bound="Body")
+_UNIONS = ("prompt", "stop", "tool_choice")  # the fields that take several types
 
 
 class _Fields(BaseModel):
@@ -80,7 +81,10 @@ class Body(_Fields):
             return cls.model_validate_json(text)
         except ValidationError as error:
             first = error.errors()[0]
-            place = ".".join(map(str, first["loc"]))
+            path = first["loc"]
+            if path and path[0] in _UNIONS:  # pydantic goes on to name the type that it tried
+                path = path[:1]
+            place = ".".join(map(str, path))
             unknown = first["type"] == "extra_forbidden"
             problem = "This server does not take that field. Leave it out" if unknown else first["msg"]
             raise ApiError(400, f"{place or 'The body'}: {problem}.", param=place or None) from error
