@@ -13,7 +13,7 @@ import click
 from g4export.progress import Progress
 
 if TYPE_CHECKING:
-    from g4export.runtime.decoding import Stats
+    from g4export.runtime.results import Stats
 
 threads_option = click.option("--threads", type=int, help="CPU threads.  [default: one for each core]")
 memory_limit_option = click.option(
@@ -28,8 +28,10 @@ def log(message: str) -> None:
 
 
 def size_text(nbytes: float) -> str:
-    unit = next((index for index in (3, 2, 1) if nbytes >= 1024**index), 0)
-    return f"{nbytes / 1024**unit:.{(0, 0, 1, 2)[unit]}f} {('B', 'KiB', 'MiB', 'GiB')[unit]}"
+    for unit, size, decimals in (("GiB", 1 << 30, 2), ("MiB", 1 << 20, 1), ("KiB", 1 << 10, 0)):
+        if nbytes >= size:
+            return f"{nbytes / size:.{decimals}f} {unit}"
+    return f"{nbytes:.0f} B"
 
 
 def print_fields(fields: Iterable[tuple[str, object]]) -> None:
@@ -37,21 +39,20 @@ def print_fields(fields: Iterable[tuple[str, object]]) -> None:
         click.echo(f"{label:<12}{value}")
 
 
+def acceptance_text(accepted: int, drafted: int) -> str:
+    return f"{accepted} of {drafted} accepted ({accepted / max(drafted, 1):.0%})"
+
+
 def speed_text(stats: Stats) -> str:
-    computed = stats.prompt_tokens - stats.reused_tokens
-    parts = (
-        [f"prefill: {computed} tokens at {computed / stats.prefill_seconds:.1f}/s"]
-        if stats.prefill_seconds
-        else []
-    )
-    if stats.decode_seconds:
-        parts.append(
-            f"decode: {stats.decoded_tokens} tokens at {stats.decoded_tokens / stats.decode_seconds:.1f}/s"
-        )
+    parts = []
+    for stage, tokens, seconds in (
+        ("prefill", stats.prompt_tokens - stats.reused_tokens, stats.prefill_seconds),
+        ("decode", stats.decoded_tokens, stats.decode_seconds),
+    ):
+        if seconds:
+            parts.append(f"{stage}: {tokens} tokens at {tokens / seconds:.1f}/s")
     if stats.drafted:
-        parts.append(
-            f"drafts: {stats.accepted} of {stats.drafted} accepted ({stats.accepted / stats.drafted:.0%})"
-        )
+        parts.append(f"drafts: {acceptance_text(stats.accepted, stats.drafted)}")
     if stats.expert_uses:
         parts.append(f"experts: {stats.expert_hit_rate:.0%} of {stats.expert_uses} uses hit the GPU")
     return "; ".join(parts)

@@ -4,29 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 from g4export.runtime.backends.base import MAX_DECODE_TOKENS
 from g4export.runtime.context import Context
+from g4export.runtime.results import Stats
 from g4export.runtime.sampling import Chooser
 from g4export.runtime.speculation import Speculator
-
-
-@dataclass
-class Stats:
-    prompt_tokens: int = 0
-    reused_tokens: int = 0  # of the prompt's, which the caches already held
-    decoded_tokens: int = 0  # chosen in `decode_seconds`: all but the first, and any stop token
-    drafted: int = 0
-    accepted: int = 0
-    prefill_seconds: float = 0.0
-    decode_seconds: float = 0.0
-    expert_uses: int = 0  # choices of an expert, by each token in each layer; 0 unless experts are offloaded
-    expert_hits: int = 0  # those that found it on the GPU
-
-    @property
-    def expert_hit_rate(self) -> float | None:
-        return self.expert_hits / self.expert_uses if self.expert_uses else None
 
 
 class Decoding:
@@ -36,21 +19,19 @@ class Decoding:
         self,
         context: Context,
         prompt: Sequence[int],
-        sampler: Chooser,
+        chooser: Chooser,
         speculator: Speculator | None,
         max_tokens: int | None,
         stop_ids: Collection[int],
     ) -> None:
-        self._context, self._sampler, self._speculator, self._stop_ids = (
-            context,
-            sampler,
-            speculator,
-            stop_ids,
-        )
+        self._context = context
+        self._chooser = chooser
+        self._speculator = speculator
+        self._stop_ids = stop_ids
         self._tokens = list(prompt)
-        self._end = (
-            context.capacity if max_tokens is None else min(context.capacity, len(prompt) + max_tokens)
-        )
+        self._end = context.capacity  # the length at which it stops
+        if max_tokens is not None:
+            self._end = min(self._end, len(prompt) + max_tokens)
         self._row: int | None = None  # of the last step, that gave the last token; None while prefilling
         self._started = False
         self.stats = Stats(prompt_tokens=len(prompt))
@@ -62,7 +43,8 @@ class Decoding:
         earlier_hits, earlier_uses = self._context.backend.expert_tally()
         if self._context.user is not self:
             reused = self._context.seek(self._tokens)
-            self.stats.reused_tokens = self.stats.reused_tokens if self._started else reused
+            if not self._started:
+                self.stats.reused_tokens = reused
             self._row, self._started = None, True
         if self._row is None:
             self._prefill_chunk()
@@ -99,7 +81,8 @@ class Decoding:
         """Samples the model at each row in turn. A row counts if the drafts before it were its samples."""
         chosen = []
         for row, draft in enumerate([*drafts, None]):
-            token, self._row = self._sampler.choose(self._context.backend, row, len(self._tokens)), row
+            token = self._chooser.choose(self._context.backend, row, len(self._tokens))
+            self._row = row
             chosen.append(token)
             if token in self._stop_ids:
                 self.finish_reason = "stop"

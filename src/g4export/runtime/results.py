@@ -5,7 +5,22 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from g4export.runtime.decoding import Stats
+
+@dataclass
+class Stats:
+    prompt_tokens: int = 0
+    reused_tokens: int = 0  # of the prompt's, which the caches already held
+    decoded_tokens: int = 0  # chosen in `decode_seconds`: all but the first, and any stop token
+    drafted: int = 0
+    accepted: int = 0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    expert_uses: int = 0  # choices of an expert, by each token in each layer; 0 unless experts are offloaded
+    expert_hits: int = 0  # those that found it on the GPU
+
+    @property
+    def expert_hit_rate(self) -> float | None:
+        return self.expert_hits / self.expert_uses if self.expert_uses else None
 
 
 @dataclass(frozen=True)
