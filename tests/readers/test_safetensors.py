@@ -3,10 +3,12 @@ import copy
 import pytest
 import torch
 from checkpoint_checks import assert_holds, assert_refused, by_expert, formats_of
-from checkpoint_writers import tiny_assistant, write_safetensors
+from checkpoint_writers import edit_folder, tiny_assistant, write_safetensors
 from tiny_models import FAMILIES, new_tiny_model, tiny_model
 
+from g4export.exporter.models import model_matrices
 from g4export.exporter.readers import read_checkpoint
+from g4export.signature import CLUSTERS
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -102,6 +104,15 @@ def test_assistants_of_both_model_types(family, centroids, tmp_path):
     config = checkpoint.config
     assert (config.backbone_size, len(config.cache_owners), config.softcap) == (64, 0, 0)
     assert (config.centroids, config.centroids_used) == ((10, 3) if centroids else (0, 0))
+
+
+def test_an_assistants_clusters_take_the_place_of_a_stored_head(tmp_path):
+    tiny_assistant("e2b", centroids=True).save_pretrained(tmp_path)
+    tied = model_matrices(read_checkpoint(tmp_path))
+    edit_folder(tmp_path, lambda _, t: t.update({"lm_head.weight": 2 * t["model.embed_tokens.weight"]}))
+    untied = model_matrices(read_checkpoint(tmp_path))
+    assert untied.keys() == tied.keys()
+    assert (untied[CLUSTERS].decode() == 2 * tied[CLUSTERS].decode()).all()
 
 
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"

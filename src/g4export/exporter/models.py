@@ -127,10 +127,10 @@ def model_vectors(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
 
 def model_matrices(checkpoint: Checkpoint) -> dict[str, Matrix]:
     """The checkpoint's matrices, with a centroid head's rows put in the order of their clusters."""
-    matrices = dict(checkpoint.matrices)
-    if checkpoint.config.centroids:
+    config, matrices = checkpoint.config, dict(checkpoint.matrices)
+    if config.centroids:
         ordering = checkpoint.vectors["masked_embedding.token_ordering"]
-        matrices[CLUSTERS] = Matrix.from_floats(matrices[checkpoint.config.head_name].decode()[ordering])
-    if checkpoint.config.backbone_size and (checkpoint.config.centroids or not checkpoint.config.tied_head):
+        matrices[CLUSTERS] = Matrix.from_floats(matrices.pop(config.head_name).decode()[ordering])
+    if config.backbone_size and not config.tied_head:
         del matrices["embed_tokens"]  # an assistant's input comes from the target's table
     return matrices
