@@ -29,6 +29,15 @@ def test_any_file_of_a_folder_stands_for_it(tmp_path):
         assert assert_reads(source).name == folder.name
 
 
+def test_a_file_of_weights_never_stands_for_another_model(tmp_path):
+    write_safetensors(tmp_path, MODEL)
+    shutil.copy(tmp_path / "model.safetensors", tmp_path / "tuned.safetensors")
+    assert_refused(tmp_path / "tuned.safetensors", "not one of the files of the model in its folder")
+    (tmp_path / "config.json").unlink()
+    write_gguf(tmp_path / "another.gguf", MODEL)
+    assert_refused(tmp_path / "model.safetensors", "config.json is missing")
+
+
 def test_relative_and_home_paths(tmp_path, monkeypatch):
     write_safetensors(tmp_path / "google/gemma", MODEL)
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -144,6 +153,12 @@ def test_the_config_is_refused_before_the_weights_are_fetched(change, reason, hu
     write_safetensors(hub.repository, MODEL, edit=lambda config, _: config.update(change))
     assert_refused("owner/model", reason)
     assert hub.downloaded() == ["config.json"]
+
+
+def test_an_adapter_on_the_hub_is_not_taken_for_a_model(hub):
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (hub.repository / name).write_text("{}")
+    assert_refused("owner/model", "is an adapter.*--lora")
 
 
 def test_gguf_files_on_the_hub(hub):

@@ -25,6 +25,13 @@ def damaged(path: Path, reason: str) -> CheckpointError:
     return CheckpointError(f"{path} is damaged: {reason}. Download or save it again.")
 
 
+def only_pickles(folder: Path, library: str) -> CheckpointError:
+    return CheckpointError(
+        f"{folder} has only pickled weights, which can run code and are not read. "
+        f"Load them with {library} and save them again as safetensors."
+    )
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[BinaryIO]:
     try:
@@ -41,7 +48,7 @@ def content_size(path: Path) -> int:
     with opened(path) as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise CheckpointError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull` beside it.")
-        return file.seek(0, 2)
+        return file.seek(0, os.SEEK_END)
 
 
 def read_text(path: Path) -> str:
@@ -77,6 +84,11 @@ def read_json(path: Path, required: bool = True) -> Fields:
 def is_listed(path: Path) -> bool:
     """True of a dangling link too, so that a half-copied hub cache is an error and not a silent default."""
     return os.path.lexists(path)
+
+
+def is_hub_snapshot(folder: Path) -> bool:
+    """Whether this is the top of a repository's files in a hub cache."""
+    return folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from huggingface_hub import errors
 from g4export.errors import CheckpointError
 from g4export.exporter.readers import files
 from g4export.exporter.readers.fields import Fields
-from g4export.exporter.readers.gguf.file import read_header, split_names
-from g4export.exporter.readers.gguf.mmproj import mmproj_names
+from g4export.exporter.readers.gguf.file import is_model_gguf, read_header, split_names
+from g4export.exporter.readers.gguf.mmproj import ranked_mmprojs
 from g4export.exporter.readers.hf.config import parse_config
 from g4export.exporter.readers.quantization import find_quantization
 
@@ -25,10 +25,9 @@ def download(source: re.Match[str], text_only: bool) -> Path:
     """The local folder, or GGUF file, for `owner/repo` or `owner/repo:file`."""
     repo = source["repo"]
     try:
-        path = _download_gguf(repo, source["file"]) if source["file"] else _download_folder(repo)
-        if not text_only and not path.is_dir():
-            _download_mmproj(repo, path)
-        return path
+        if source["file"]:
+            return _download_gguf(repo, source["file"], text_only)
+        return _download_safetensors(repo) or _download_gguf(repo, _only_gguf(repo), text_only)
     except errors.GatedRepoError:
         raise CheckpointError(
             f"{repo} is gated. Accept its terms on its Hugging Face page, then run `hf auth login`."
@@ -47,7 +46,8 @@ def download(source: re.Match[str], text_only: bool) -> Path:
         ) from None
 
 
-def _download_folder(repo: str) -> Path:
+def _download_safetensors(repo: str) -> Path | None:
+    """None if the repository has none."""
     folder = Path(huggingface_hub.snapshot_download(repo, allow_patterns=_SETTINGS, ignore_patterns="*/*"))
     if (folder / "config.json").exists():  # refuse what cannot be read before fetching gigabytes of it
         config = Fields(files.read_json(folder / "config.json").values, repo)
@@ -56,12 +56,15 @@ def _download_folder(repo: str) -> Path:
     folder = Path(
         huggingface_hub.snapshot_download(repo, allow_patterns="*.safetensors", ignore_patterns="*/*")
     )
-    if any(folder.glob("*.safetensors")):
-        return folder
-    listed = huggingface_hub.list_repo_files(repo)
-    choices = [name for name in listed if is_model_gguf(PurePosixPath(name).name)]
+    return folder if any(folder.glob("*.safetensors")) else None
+
+
+def _only_gguf(repo: str) -> str:
+    choices = [
+        name for name in huggingface_hub.list_repo_files(repo) if is_model_gguf(PurePosixPath(name).name)
+    ]
     if len(choices) == 1:
-        return _download_gguf(repo, choices[0])
+        return choices[0]
     if choices:
         raise CheckpointError(
             f"{repo} has several GGUF files. Give {repo}:FILE, with one of {', '.join(choices)}."
@@ -69,7 +72,7 @@ def _download_folder(repo: str) -> Path:
     raise CheckpointError(f"{repo} has neither safetensors nor GGUF weights. Pickled weights are not read.")
 
 
-def _download_gguf(repo: str, file: str) -> Path:
+def _download_gguf(repo: str, file: str, text_only: bool) -> Path:
     path = PurePosixPath(file)
     if path.suffix != ".gguf":
         raise CheckpointError(
@@ -78,22 +81,18 @@ def _download_gguf(repo: str, file: str) -> Path:
     splits = [
         huggingface_hub.hf_hub_download(repo, str(path.with_name(name))) for name in split_names(path.name)
     ]
-    return Path(splits[0])
+    first = Path(splits[0])
+    if not text_only and read_header(first)[0].values.get("general.architecture") == "gemma4":
+        _download_mmproj(repo, file)
+    return first
 
 
-def _download_mmproj(repo: str, model: Path) -> None:
+def _download_mmproj(repo: str, file: str) -> None:
     """It lands where the reader looks. With no network, one that was fetched before is there already."""
-    if read_header(model)[0].values.get("general.architecture") != "gemma4":
-        return
     try:
         listed = huggingface_hub.list_repo_files(repo)
     except Exception as error:  # as in `download`
         logging.getLogger(__name__).warning("%s could not be searched for an mmproj file: %s", repo, error)
         return
-    for name in mmproj_names(listed)[:1]:
-        huggingface_hub.hf_hub_download(repo, name)
-
-
-def is_model_gguf(name: str) -> bool:
-    """True of a model's only or first file: not of a later split, an image projector or a hidden file."""
-    return name.endswith(".gguf") and name == split_names(name)[0] and "mmproj" not in name and name[0] != "."
+    if ranked := ranked_mmprojs(map(PurePosixPath, listed), PurePosixPath(file).parent):
+        huggingface_hub.hf_hub_download(repo, str(ranked[0]))

@@ -7,36 +7,46 @@ from pathlib import Path
 
 from g4export.errors import CheckpointError
 from g4export.exporter.readers import files, hub
-
-_FOLDER_MEMBERS = (".json", ".safetensors", ".jinja", ".bin")
+from g4export.exporter.readers.gguf.file import is_model_gguf
+from g4export.exporter.readers.hf.safetensors_file import shard_names
 
 
 def find(source: str | os.PathLike[str], text_only: bool) -> tuple[Path, str]:
     """A folder or a file that should be GGUF, and a name for people."""
     text = os.fspath(source)
-    path = _absolute(text)
-    if not text or not os.path.lexists(path):
-        if isinstance(source, str) and (hub_id := hub.HUB_ID.fullmatch(text)):
-            return hub.download(hub_id, text_only), text
+    if given := _existing(text):
+        path = _checkpoint_at(given)
+        name = _name(path)
+    elif isinstance(source, str) and (hub_id := hub.HUB_ID.fullmatch(text)):
+        given = path = hub.download(hub_id, text_only)
+        name = text
+    else:
         raise CheckpointError(f"{text!r} does not exist. Give a folder, a GGUF file or a Hugging Face id.")
-    if not path.is_dir() and path.suffix in _FOLDER_MEMBERS:
-        path = path.parent
     if path.is_dir():
-        path = _within(path)
-    return path, _name(path)
+        _check_folder(path, given)
+    return path, name
 
 
 def find_adapter(source: str | os.PathLike[str]) -> Path:
     text = os.fspath(source)
-    path = _absolute(text)
-    if not text or not os.path.lexists(path):
+    if not (path := _existing(text)):
         raise CheckpointError(f"{text!r} does not exist. Give the folder of a PEFT adapter.")
     return path if path.is_dir() else path.parent
 
 
-def _absolute(text: str) -> Path:
+def _existing(text: str) -> Path | None:
     # Links stay unresolved: in a hub cache, each leads to a blob with no siblings.
-    return Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
+    path = Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
+    return path if text and files.is_listed(path) else None
+
+
+def _checkpoint_at(path: Path) -> Path:
+    """Any file of a folder stands for it. One of weights never stands for a GGUF that lies beside it."""
+    if path.is_dir():
+        return _within(path)
+    if path.suffix in (".json", ".jinja"):
+        return _within(path.parent)
+    return path.parent if path.suffix in (".safetensors", ".bin") else path
 
 
 def _within(folder: Path) -> Path:
@@ -44,15 +54,24 @@ def _within(folder: Path) -> Path:
         folder = folder / "snapshots" / Path(files.read_text(main).strip()).name
     if files.is_listed(folder / "config.json") and any(folder.glob("*.safetensors")):
         return folder
-    choices = sorted(path.name for path in folder.glob("*.gguf") if hub.is_model_gguf(path.name))
-    if choices[1:]:
+    choices = sorted(path.name for path in folder.glob("*.gguf") if is_model_gguf(path.name))
+    if len(choices) > 1:
         raise CheckpointError(f"{folder} has several GGUF files. Give one of them: {', '.join(choices)}.")
-    if not choices and files.is_listed(folder / "adapter_config.json"):
-        raise CheckpointError(f"{folder} is an adapter. Give its base model, and this folder as --lora.")
     return folder / choices[0] if choices else folder
 
 
+def _check_folder(folder: Path, given: Path) -> None:
+    has_base = any(not path.name.startswith("adapter") for path in folder.glob("*.safetensors"))
+    if files.is_listed(folder / "adapter_config.json") and not has_base:
+        raise CheckpointError(f"{folder} is an adapter. Give its base model, and this folder as --lora.")
+    if given.suffix == ".safetensors" and not given.is_dir() and given.name not in shard_names(folder):
+        raise CheckpointError(
+            f"{given} is not one of the files of the model in its folder. Give the folder to build that "
+            "model, or move this file to a folder of its own, with its config.json."
+        )
+
+
 def _name(path: Path) -> str:
-    if path.parent.name == "snapshots" and (cached := path.parent.parent.name).startswith("models--"):
-        return cached.removeprefix("models--").replace("--", "/")
+    if files.is_hub_snapshot(path):
+        return path.parent.parent.name.removeprefix("models--").replace("--", "/")
     return path.name

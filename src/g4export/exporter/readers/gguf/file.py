@@ -9,7 +9,7 @@ import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
@@ -46,11 +46,25 @@ class GgufTensor:
     data: Tensor  # the same rows, as bytes
 
 
+class _Entry(NamedTuple):
+    """A row of the tensor table."""
+
+    name: str
+    shape: tuple[int, ...]
+    type_number: int
+    offset: int
+
+
 def split_names(name: str) -> list[str]:
     """The names of all the files that belong with this one, in order."""
     if not (split := SPLIT_NAME.fullmatch(name)) or not int(split[2]):
         return [name]
     return [f"{split[1]}-{number + 1:05}-of-{split[2]}.gguf" for number in range(int(split[2]))]
+
+
+def is_model_gguf(name: str) -> bool:
+    """True of a model's only or first file: not of a later split, an image projector or a hidden file."""
+    return name.endswith(".gguf") and name == split_names(name)[0] and "mmproj" not in name and name[0] != "."
 
 
 def read_splits(path: Path) -> tuple[Fields, dict[str, GgufTensor]]:
@@ -63,7 +77,8 @@ def read_splits(path: Path) -> tuple[Fields, dict[str, GgufTensor]]:
         )
     for other in others:
         more = read_header(other)[1]
-        for name in more.keys() & tensors.keys():
+        if repeated := more.keys() & tensors.keys():
+            name = min(repeated)
             raise CheckpointError(
                 f"{name} is in both {tensors[name].data.path} and {other}. Download them again."
             )
@@ -86,20 +101,24 @@ def read_header(path: Path) -> tuple[Fields, dict[str, GgufTensor]]:
     alignment = metadata.integer("general.alignment", 32)
     data_start = -(-header.end // alignment) * alignment
     tensors = {}
-    for name, shape, type_number, offset in table:
-        if name in tensors:
-            raise files.damaged(path, f"it lists {name} twice")
-        if type_number not in GGML_QUANT_SIZES:
-            raise unreadable_type(name, str(type_number))
-        type_ = GGMLQuantizationType(type_number)
-        weights, block_bytes = GGML_QUANT_SIZES[type_]
-        if shape[-1] % weights:
-            raise files.damaged(path, f"the rows of {name} are not whole {type_.name} blocks")
-        byte_shape = (*shape[:-1], shape[-1] // weights * block_bytes)
-        data = Tensor(name, path, data_start + offset, np.dtype(np.uint8), byte_shape)
-        files.check_extent(data, size)
-        tensors[name] = GgufTensor(type_, shape, data)
+    for entry in table:
+        if entry.name in tensors:
+            raise files.damaged(path, f"it lists {entry.name} twice")
+        tensors[entry.name] = _tensor(entry, path, data_start)
+        files.check_extent(tensors[entry.name].data, size)
     return metadata, tensors
+
+
+def _tensor(entry: _Entry, path: Path, data_start: int) -> GgufTensor:
+    if entry.type_number not in GGML_QUANT_SIZES:
+        raise unreadable_type(entry.name, str(entry.type_number))
+    type_ = GGMLQuantizationType(entry.type_number)
+    block_weights, block_bytes = GGML_QUANT_SIZES[type_]
+    if entry.shape[-1] % block_weights:
+        raise files.damaged(path, f"the rows of {entry.name} are not whole {type_.name} blocks")
+    byte_shape = (*entry.shape[:-1], entry.shape[-1] // block_weights * block_bytes)
+    data = Tensor(entry.name, path, data_start + entry.offset, np.dtype(np.uint8), byte_shape)
+    return GgufTensor(type_, entry.shape, data)
 
 
 def unreadable_type(name: str, type_name: str) -> CheckpointError:
@@ -136,11 +155,11 @@ class _Header:
         # Back to the decimal that the converter was given: 1e-06, not 9.999999974752427e-07.
         return float(str(np.float32(value))) if kind == GGUFValueType.FLOAT32 else value
 
-    def tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
+    def tensor_entry(self) -> _Entry:
         name, dimensions = self.string(), self.number("I")
         if not 1 <= dimensions <= files.MAX_DIMENSIONS:
             raise files.damaged(self._path, f"a tensor claims {dimensions:,} dimensions")
-        return name, self._numbers("Q", dimensions)[::-1], self.number("I"), self.number("Q")
+        return _Entry(name, self._numbers("Q", dimensions)[::-1], self.number("I"), self.number("Q"))
 
     def _values(self, kind: int, count: int) -> list[Any]:
         if kind == GGUFValueType.STRING:

@@ -6,11 +6,13 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import TypeVar
 
 from g4export.config import PATCH_PROJECTION, PLACE_TABLE, ModelConfig, TowerConfig
 from g4export.errors import CheckpointError
 from g4export.exporter.checkpoint import Tower
+from g4export.exporter.readers import files
 from g4export.exporter.readers.fields import MAX_LAYERS, Fields
 from g4export.exporter.readers.gguf.file import SPLIT_NAME, GgufTensor, read_header
 from g4export.exporter.readers.gguf.weights import gguf_weight
@@ -22,6 +24,10 @@ from g4export.exporter.readers.tower_tensors import (
     transposed,
 )
 
+AnyPath = TypeVar("AnyPath", bound=PurePath)
+
+_MMPROJ = re.compile(r"(?!\.).*mmproj.*\.gguf")
+_PRECISIONS = ("bf16", "f32", "f16")  # best first: BF16 is the published one
 _ENCODER, _PLAIN = "gemma4v", "gemma4uv"
 _PATCHES, _PLACES, _PROJECTION = "v.patch_embd.weight", "v.position_embd.weight", "mm.input_projection.weight"
 _AUDIO = ("a.", "mm.a.")
@@ -56,41 +62,44 @@ _LAYER_NAMES = {
 }
 
 
-def mmproj_names(names: Iterable[str]) -> list[str]:
-    """Those of these files that are projectors. The best comes first: BF16 is the published precision."""
-    found = (name for name in names if re.search(r"(^|/)(?!\.)[^/]*mmproj[^/]*\.gguf$", name))
-    return sorted(
-        found, key=lambda name: ([kind not in name.lower() for kind in ("bf16", "f32", "f16")], name)
-    )
+def ranked_mmprojs(paths: Iterable[AnyPath], model_folder: PurePath) -> list[AnyPath]:
+    """Those of these files that are projectors: the ones beside the model first, and then by precision."""
+
+    def rank(path: PurePath) -> tuple[bool, int, PurePath]:
+        found = (place for place, kind in enumerate(_PRECISIONS) if kind in path.name.lower())
+        return path.parent != model_folder, next(found, len(_PRECISIONS)), path
+
+    return sorted((path for path in paths if _MMPROJ.fullmatch(path.name)), key=rank)
 
 
 def read_mmproj(model: Path, text: ModelConfig) -> tuple[Tower | None, list[str]]:
-    """The tower of the first projector beside `model` that suits it, and notes."""
-    # A repository keeps each set of splits in a folder of its own, and its projectors at the top.
-    folders = model.parents[: 2 if SPLIT_NAME.fullmatch(model.name) else 1]
+    """The tower of the best projector near `model` that suits it, and notes."""
     notes = []
-    for path in (
-        folder / name for folder in folders for name in mmproj_names(p.name for p in folder.glob("*"))
-    ):
+    for path in ranked_mmprojs(_files_near(model), model.parent):
         try:
             metadata, stored = read_header(path)
         except CheckpointError:
             notes.append(f"{path.name} is not used: it cannot be read. For images, download it again.")
             continue
         kind = metadata.values.get("clip.vision.projector_type", metadata.values.get("clip.projector_type"))
-        if (
-            kind in (_ENCODER, _PLAIN)
-            and _PROJECTION in stored
-            and stored[_PROJECTION].shape[0] == text.hidden_size
-        ):
-            vision = {name: tensor for name, tensor in stored.items() if not name.startswith(_AUDIO)}
-            with or_text_only():
-                tower = _tower(_config(metadata, vision, text, kind == _PLAIN), vision)
-            return tower, [f"The vision tower is from {path.name}."] + [AUDIO_NOTE] * (
-                len(vision) < len(stored)
-            )
-        notes.append(f"{path.name} is not used: it is another model's projector.")
+        output_size = stored[_PROJECTION].shape[0] if _PROJECTION in stored else None
+        if kind not in (_ENCODER, _PLAIN) or output_size != text.hidden_size:
+            notes.append(f"{path.name} is not used: it is another model's projector.")
+            continue
+        vision = {name: tensor for name, tensor in stored.items() if not name.startswith(_AUDIO)}
+        with or_text_only():
+            tower = _tower(_config(metadata, vision, text, kind == _PLAIN), vision)
+        used = f"The vision tower is from {path.name}."
+        return tower, [used, AUDIO_NOTE] if len(vision) < len(stored) else [used]
     return None, notes
+
+
+def _files_near(model: Path) -> list[Path]:
+    """A repository may keep its projectors in any folder. Splits have one to themselves, below the rest."""
+    if repository := next(filter(files.is_hub_snapshot, model.parents), None):
+        return list(repository.rglob("*.gguf"))
+    folders = model.parents[: 2 if SPLIT_NAME.fullmatch(model.name) else 1]
+    return [path for folder in folders for path in folder.glob("*.gguf")]
 
 
 def _config(
@@ -129,10 +138,12 @@ def _config(
 def _tower(config: TowerConfig, stored: Mapping[str, GgufTensor]) -> Tower:
     weights = {name: gguf_weight(tensor) for name, tensor in stored.items()}
     # The converter puts a patch's channels first.
-    area, matrix = config.patch_size**2, (config.hidden_size, config.patch_values)
-    weights[_PATCHES] = transposed(weights[_PATCHES], (matrix[0], 3, area), (0, 2, 1), matrix)
+    hidden, values, area = config.hidden_size, config.patch_values, config.patch_size**2
+    weights[_PATCHES] = transposed(
+        weights[_PATCHES], view=(hidden, 3, area), axes=(0, 2, 1), shape=(hidden, values)
+    )
     for name in [name for name in weights if name.startswith("v.patch_norm.1.")]:
-        weights[name] = transposed(weights[name], (3, area), (1, 0), matrix[1:])
+        weights[name] = transposed(weights[name], view=(3, area), axes=(1, 0), shape=(values,))
     return gather_tower(config, weights, _rename)
 
 

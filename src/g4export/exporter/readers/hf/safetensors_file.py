@@ -15,7 +15,7 @@ from g4export.errors import CheckpointError
 from g4export.exporter.readers import files
 from g4export.exporter.readers.files import Tensor
 
-INDEX_NAME = "model.safetensors.index.json"
+_INDEX_NAME = "model.safetensors.index.json"
 _SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})\.safetensors")
 _DTYPES = {
     **{f"{letter}{8 * size}": f"{letter.lower()}{size}" for letter in "IU" for size in (1, 2, 4, 8)},
@@ -57,7 +57,7 @@ def read_header(path: Path) -> dict[str, Tensor]:
 
 def read_shards(folder: Path) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    for shard in _shard_names(folder):
+    for shard in shard_names(folder):
         for name, tensor in read_header(folder / shard).items():
             if tensors.setdefault(name, tensor) is not tensor:
                 raise CheckpointError(
@@ -66,12 +66,12 @@ def read_shards(folder: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _shard_names(folder: Path) -> list[str]:
+def shard_names(folder: Path) -> list[str]:
     # As in transformers, one whole file wins over an index that an earlier save left behind.
     if files.is_listed(folder / "model.safetensors"):
         return ["model.safetensors"]
-    if files.is_listed(folder / INDEX_NAME):
-        weight_map = files.read_json(folder / INDEX_NAME).section("weight_map")
+    if files.is_listed(folder / _INDEX_NAME):
+        weight_map = files.read_json(folder / _INDEX_NAME).section("weight_map")
         names = sorted({weight_map.text(tensor) for tensor in weight_map.values})
         for name in names:
             if re.search(r"[/\\:]", name) or not name.isprintable():
@@ -84,8 +84,5 @@ def _shard_names(folder: Path) -> list[str]:
     if names:
         return names
     if any(path.suffix in (".bin", ".pt", ".pth") for path in folder.glob("*model*")):
-        raise CheckpointError(
-            f"{folder} has only pickled weights, which can run code and are not read. "
-            "Load them with transformers and save them again as safetensors."
-        )
+        raise files.only_pickles(folder, "transformers")
     raise CheckpointError(f"{folder} has no .safetensors weights. Download or copy the whole checkpoint.")
