@@ -46,6 +46,15 @@ edit_adapter = partial(edit_folder, prefix="adapter_")
         ),
         ("26b", EXPERTS),
         ("26b", {**EXPERTS, "use_rslora": True, "alpha_pattern": {"experts.down_proj": 1}}),
+        ("26b", {"target_modules": ["q_proj"], "modules_to_save": ["experts", "router"]}),
+        (
+            "26b",
+            {
+                "target_modules": ["q_proj"],
+                "target_parameters": ["router.proj.weight"],
+                "alpha_pattern": {"router.proj.weight": 1},
+            },
+        ),
         ("gemma3", {"target_modules": ["up_proj"], "modules_to_save": ["input_layernorm", "o_proj"]}),
     ],
 )
@@ -125,10 +134,11 @@ def test_a_faint_adapter_is_not_snapped_back_to_the_qat_grid(base, adapter):
     assert (formats_of(checkpoint, "q_proj"), formats_of(checkpoint, "mlp")) == ({"float32"}, {"int4/32"})
 
 
-def test_experts_of_an_nvfp4_gguf_cannot_be_adapted(tmp_path, adapter):
+@pytest.mark.parametrize("options", [EXPERTS, {"target_modules": ["q_proj"], "modules_to_save": ["router"]}])
+def test_the_folded_scales_of_an_nvfp4_gguf_cannot_be_adapted(options, tmp_path, adapter):
     model = new_tiny_model("26b", moe_intermediate_size=64)
     write_gguf(tmp_path / "base.gguf", model, lambda name: Type.NVFP4 if "exps" in name else Type.F32)
-    write_lora(adapter, model, **EXPERTS)
+    write_lora(adapter, model, **options)
     assert_refused(tmp_path / "base.gguf", "NVFP4 GGUF folds", adapter)
 
 

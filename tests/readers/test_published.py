@@ -14,7 +14,9 @@ import transformers
 from checkpoint_checks import formats_of
 from checkpoint_writers import new_gguf_writer, rope_freqs
 
-from g4export.exporter.readers import locate_tensors, parse_config, read_checkpoint
+from g4export.exporter.readers import parse_config, read_checkpoint
+from g4export.exporter.readers.hf.names import text_name
+from g4export.exporter.readers.tensor_table import locate_tensors
 
 SIZES = ["E2B", "E4B", "12B", "26B-A4B", "31B"]
 
@@ -78,7 +80,7 @@ def test_every_config_calls_for_the_tensors_that_transformers_has(name, publishe
     table = {
         key: tuple(tensor.shape) for key, tensor in model.state_dict().items() if key != "lm_head.weight"
     }
-    located = locate_tensors(table, config_of(published, name))
+    located = locate_tensors(table, config_of(published, name), text_name)
     assert {location.tensor for location in located.values()} == set(table)
 
 

@@ -12,6 +12,7 @@ import torch
 from checkpoint_writers import edit_folder, new_gguf_writer, write_gguf
 from closeness import relative_error
 from gguf import GGMLQuantizationType as Type
+from quantized_writers import write_lora
 from safetensors.torch import save_file
 from tiny_models import tiny_model
 from vision.towers import BUDGET, TOWERS, checkpoint_of, model_of, new_model, picture, reference_rows
@@ -19,7 +20,8 @@ from vision.towers import BUDGET, TOWERS, checkpoint_of, model_of, new_model, pi
 from g4export.errors import CheckpointError
 from g4export.exporter.readers import parse_config, read_checkpoint
 from g4export.exporter.readers.fields import Fields
-from g4export.exporter.readers.hf.tower import is_vision, parse_tower_config, tower_name
+from g4export.exporter.readers.hf.names import is_vision, tower_name
+from g4export.exporter.readers.hf.tower import parse_tower_config
 from g4export.exporter.reference import Weights
 from g4export.exporter.tower_reference import run_tower
 from g4export.exporter.tower_weights import tower_matrices, tower_recipe
@@ -121,19 +123,39 @@ def test_the_best_projector_that_suits_is_used(tmp_path):
     assert "from model.mmproj-f16.gguf" in read_checkpoint(tmp_path).notes[0]
 
 
-def test_a_hub_gguf_brings_its_projector(tmp_path, monkeypatch):
-    (remote := tmp_path / "remote").mkdir()
-    write_gguf(remote / "Q4.gguf", tiny_model("e2b"))
-    for name in ("mmproj-F16.gguf", "mmproj-BF16.gguf"):
-        write_mmproj(remote / name, model_of("e2b"))
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: [p.name for p in remote.iterdir()])
-    monkeypatch.setattr(
-        huggingface_hub, "hf_hub_download", lambda _, name: shutil.copy(remote / name, tmp_path)
-    )
-    assert read_checkpoint("owner/model:Q4.gguf", text_only=True).tower is None
-    assert not list(tmp_path.glob("mmproj*"))
-    assert_sees_as(read_checkpoint("owner/model:Q4.gguf"), model_of("e2b"))
-    assert [path.name for path in tmp_path.glob("mmproj*")] == ["mmproj-BF16.gguf"]
+@pytest.mark.parametrize(
+    ("model", "best", "other"),
+    [
+        ("Q4.gguf", "mmproj-BF16.gguf", "mmproj-F16.gguf"),
+        ("small/Q4.gguf", "mmproj-BF16.gguf", "mmproj-F16.gguf"),
+        ("Q4.gguf", "vision/mmproj-BF16.gguf", "vision/mmproj-F16.gguf"),
+        ("tuned/Q4.gguf", "tuned/mmproj-F16.gguf", "base/mmproj-BF16.gguf"),
+    ],
+)
+def test_a_hub_gguf_brings_its_projector(model, best, other, tmp_path, monkeypatch):
+    snapshot = tmp_path / "models--owner--model/snapshots/0a1b"
+
+    def download(_, name):
+        (path := snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+        if name == model:
+            write_gguf(path, tiny_model("e2b"))
+        else:
+            write_mmproj(path, model_of("e2b"))
+        return str(path)
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: sorted([model, best, other]))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert read_checkpoint(f"owner/model:{model}", text_only=True).tower is None
+    assert not list(snapshot.rglob("mmproj*"))
+    assert_sees_as(read_checkpoint(f"owner/model:{model}"), model_of("e2b"))
+    assert list(snapshot.rglob("mmproj*")) == [snapshot / best]
+
+
+def test_splits_find_the_projector_one_folder_up(tmp_path):
+    (tmp_path / "Q4").mkdir()
+    write_gguf(tmp_path / "Q4/model.gguf", tiny_model("e2b"), split_max_tensors=40)
+    write_mmproj(tmp_path / "mmproj-F16.gguf", model_of("e2b"))
+    assert "from mmproj-F16.gguf" in read_checkpoint(tmp_path / "Q4").notes[0]
 
 
 def test_a_tower_with_no_weights_leaves_the_text_model(tmp_path):
@@ -186,6 +208,13 @@ def test_an_adapter_changes_the_tower(module, tmp_path):
     model = new_model("e2b")
     model.state_dict()[f"{Q_PROJ}.linear.weight"].add_(2 * b.T @ a)
     assert_sees_as(read_checkpoint(checkpoint_of("e2b"), tmp_path), model)
+
+
+@pytest.mark.parametrize(("family", "module"), [("e2b", "vision_tower"), ("12b", "embed_vision")])
+def test_an_adapter_holds_a_tower_that_was_trained_in_full(family, module, tmp_path):
+    options = {"target_modules": r".*language_model.*q_proj", "modules_to_save": [module]}
+    merged = write_lora(tmp_path, model_of(family), **options).merge_and_unload()
+    assert_sees_as(read_checkpoint(checkpoint_of(family), tmp_path), merged)
 
 
 @pytest.mark.parametrize("table", ["E2B-it.computed", "12B-it.computed", "26B-A4B-it.safetensors"])

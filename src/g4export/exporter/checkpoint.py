@@ -33,7 +33,7 @@ class Checkpoint:
     tokenizer: str | None = None  # the text of a tokenizer.json
     chat_template: str | None = None
     notes: tuple[str, ...] = ()  # what the user should be told, such as that audio is left out
-    nbytes: int = 0  # of its weight files, less any tower's
+    nbytes: int = 0  # of `matrices`, as the source stores them
     quantized: bool = False  # its config says so, which counts even where it is read as floats, as FP8 is
     tower: Tower | None = None
     calibration: str | None = None  # once its matrices are calibrated, the text of a calibration.json

@@ -1,4 +1,11 @@
-"""Reading a checkpoint of any supported format. Only headers and small vectors are read up front."""
+"""Reading a checkpoint of any supported format. Only headers and small vectors are read up front.
+
+1. `source` and `hub` turn what the user typed into a folder or a file.
+2. `hf/` or `gguf/` parses its config, and gives a `Weight` for each tensor. A quantized folder's come from
+   its layout's reader in `quantization/`.
+3. `weights` and `tower_tensors` check those against the config, and cut them into the model's matrices.
+4. `lora`, `tied_head` and `qat_grid` each turn a `Checkpoint` into another, whatever its format was.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +18,9 @@ from g4export.exporter.readers.hf.folder import read_folder
 from g4export.exporter.readers.lora import merge_lora
 from g4export.exporter.readers.qat_grid import recover_grid
 from g4export.exporter.readers.source import find, find_adapter
-from g4export.exporter.readers.tensor_table import locate_tensors
 from g4export.exporter.readers.tied_head import tie_equal_head
 
-__all__ = ["locate_tensors", "parse_config", "read_checkpoint"]
+__all__ = ["parse_config", "read_checkpoint"]
 
 
 def read_checkpoint(

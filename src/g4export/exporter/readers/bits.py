@@ -8,6 +8,11 @@ import numpy as np
 FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
+def field(words: np.ndarray, place: int, bits: int) -> np.ndarray:
+    """The value at `place` in each word, where each value has `bits`."""
+    return (words >> (place * bits)) & ((1 << bits) - 1)
+
+
 def unpack(data: np.ndarray, bits: int, run: int = 1) -> np.ndarray:
     """One uint8 for each `bits` of each row.
 
@@ -18,7 +23,7 @@ def unpack(data: np.ndarray, bits: int, run: int = 1) -> np.ndarray:
         return _unpack_across_bytes(data, bits)
     runs = np.empty((data.size // run, 8 // bits), f"V{run}" if run > 1 else np.uint8)
     for place in range(8 // bits):
-        runs[:, place] = (data >> place * bits & (1 << bits) - 1).view(runs.dtype).reshape(-1)
+        runs[:, place] = field(data, place, bits).view(runs.dtype).reshape(-1)
     return runs.view(np.uint8).reshape(len(data), -1)
 
 
@@ -29,6 +34,6 @@ def _unpack_across_bytes(data: np.ndarray, bits: int) -> np.ndarray:
         byte, shift = divmod(place * bits, 8)
         value = groups[:, byte] >> shift
         if shift + bits > 8:
-            value |= groups[:, byte + 1] << 8 - shift
-        values[:, place] = value & (1 << bits) - 1
+            value |= groups[:, byte + 1] << (8 - shift)
+        values[:, place] = field(value, 0, bits)
     return values.reshape(len(data), -1)

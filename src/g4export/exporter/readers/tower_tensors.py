@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -14,6 +14,7 @@ from g4export.config import CLIP_BOUNDS, PLACE_TABLE, TowerConfig
 from g4export.errors import CheckpointError
 from g4export.exporter.checkpoint import Tower
 from g4export.exporter.readers.fields import Fields
+from g4export.exporter.readers.tensor_table import Renamer, Shape, check_complete, check_shape
 from g4export.exporter.readers.weights import Weight, as_floats, cut, not_finite, vector
 from g4export.packing.encoding import FLOAT32, Rows
 
@@ -36,18 +37,26 @@ def check_tower(config: TowerConfig, source: Fields) -> TowerConfig:
     return config
 
 
-def gather_tower(config: TowerConfig, weights: Mapping[str, Weight], rename: Callable[[str], str]) -> Tower:
+def gather_tower(config: TowerConfig, weights: Mapping[str, Weight], rename: Renamer) -> Tower:
     """A missing, misshapen or unknown tensor is refused."""
-    shapes, matrices, vectors, bits = config.tensor_shapes(), {}, {}, 0.0
+    tower = with_tensors(Tower(config, {}, {}, 0), weights, rename)
+    check_complete(config.tensor_shapes(), {*tower.matrices, *tower.vectors}, "The vision tower")
+    matrices = [weight for stored, weight in weights.items() if rename(stored) in tower.matrices]
+    bits = sum(weight.bits * math.prod(weight.shape) for weight in matrices)
+    return replace(tower, nbytes=round(bits / 8))
+
+
+def with_tensors(tower: Tower, weights: Mapping[str, Weight], rename: Renamer) -> Tower:
+    """The tower with these weights in their places."""
+    config, matrices, vectors = tower.config, dict(tower.matrices), dict(tower.vectors)
+    unfilled = config.tensor_shapes()
     for stored, weight in weights.items():
-        shape = shapes.pop(name := rename(stored), None)
-        if shape is None:
+        name = rename(stored)
+        if name not in unfilled:
             raise CheckpointError(f"The checkpoint has a tensor {stored}, which its tower does not use.")
+        shape = unfilled.pop(name)
         expected = (2, config.places, config.hidden_size) if name == PLACE_TABLE else shape
-        if (weight.shape or (1,)) != expected:
-            raise CheckpointError(
-                f"{stored} has the shape {list(weight.shape)}, but the config calls for {list(expected)}."
-            )
+        check_shape(stored, weight.shape or (1,), expected)
         if name.endswith(CLIP_BOUNDS):
             vectors[name] = _bound(stored, weight)
         elif len(shape) == 1:
@@ -55,16 +64,10 @@ def gather_tower(config: TowerConfig, weights: Mapping[str, Weight], rename: Cal
         else:
             matrix = cut(stored, weight, 0, shape[0])
             matrices[name] = matrix if matrix.encoding.format.fits(shape[1]) else as_floats(matrix)
-            bits += weight.bits * math.prod(shape)
-    if missing := list(shapes):
-        others = f" and {len(missing) - 1} more" if missing[1:] else ""
-        raise CheckpointError(f"The vision tower lacks the tensor {missing[0]}{others}. Download it again.")
-    return Tower(config, dict(sorted(matrices.items())), vectors, round(bits / 8))
+    return replace(tower, matrices=dict(sorted(matrices.items())), vectors=vectors)
 
 
-def transposed(
-    weight: Weight, view: tuple[int, ...], axes: tuple[int, ...], shape: tuple[int, ...]
-) -> Weight:
+def transposed(weight: Weight, *, view: Shape, axes: tuple[int, ...], shape: Shape) -> Weight:
     """The weight seen as `view`, with its axes put in this order, and then seen as `shape`."""
     if math.prod(weight.shape) != math.prod(view):
         return weight  # and it is refused for its shape

@@ -34,15 +34,18 @@ class Weight:
 def repacking_caveat(stored_as: str, stored_bits: float, format_: Format, rounded: bool) -> str:
     """What changes when a matrix of `stored_bits` a weight takes the packed format."""
     bits = format_.bits + 16 * (1 + format_.offsets) / format_.block
-    changes = [f"grow from {stored_bits:.3g} to {bits:.3g} bits a weight"] * (bits > stored_bits + 0.005)
-    changes += [
-        f"have their {'scales and offsets' if format_.offsets else 'scales'} rounded to float16"
-    ] * rounded
+    changes = []
+    if bits > stored_bits + 0.005:  # by enough to show in the figures
+        changes.append(f"grow from {stored_bits:.3g} to {bits:.3g} bits a weight")
+    if rounded:
+        sides = "scales and offsets" if format_.offsets else "scales"
+        changes.append(f"have their {sides} rounded to float16")
     return f"are {stored_as}: they keep their integers, but {' and '.join(changes)}" if changes else ""
 
 
 def float_weight(tensor: Tensor) -> Weight:
-    if tensor.dtype.itemsize < 8 and tensor.dtype not in _FLOATS and not tensor.name.endswith("ordering"):
+    """Float64, and an assistant's token ids, are read as float32. Any other narrow type must be codes."""
+    if tensor.dtype not in _FLOATS and tensor.dtype.itemsize < 8 and not tensor.name.endswith(_ORDERING):
         raise CheckpointError(
             f"{tensor.name} is stored as {tensor.dtype}, but no quantization that g4export reads "
             "is declared for it. Use the model's BF16 or GGUF release."
@@ -97,14 +100,9 @@ def vector(name: str, weight: Weight) -> np.ndarray:
     return cut(name, weight, 0, 1).decode()[0]
 
 
-def norm_multiplier(stored: np.ndarray, config: ModelConfig) -> np.ndarray:
-    """From a vector as transformers stores it. Gemma 3's are all norms, which multiply by 1 + w."""
-    return stored + np.float32(1) if config.family == "gemma3" else stored
-
-
 def cut(name: str, weight: Weight, first_row: int, count: int) -> Matrix:
     """Some rows of a weight. Reading them refuses NaN and infinity."""
-    expert = first_row // weight.shape[-2] if weight.multipliers[1:] else 0
+    expert = first_row // weight.shape[-2] if len(weight.multipliers) > 1 else 0
     encoding = replace(weight.encoding, multiplier=weight.encoding.multiplier * weight.multipliers[expert])
     if not abs(encoding.multiplier) < np.finfo(np.float32).max:
         raise not_finite(name)
@@ -113,7 +111,7 @@ def cut(name: str, weight: Weight, first_row: int, count: int) -> Matrix:
         with np.errstate(all="ignore"):  # what overflows is refused below
             rows = weight.read(first_row + start, first_row + stop)
         floats = (rows.codes,) if rows.scales is None else (rows.scales, rows.offsets)
-        if not all(all_finite(values) for values in floats if values is not None):
+        if not all(_all_finite(values) for values in floats if values is not None):
             raise not_finite(name)
         return replace(rows, encoding=encoding)
 
@@ -130,12 +128,13 @@ def _token_ids(values: np.ndarray, config: ModelConfig) -> np.ndarray:
     return values.astype(np.int32)
 
 
-def all_finite(values: np.ndarray) -> bool:
+def _all_finite(values: np.ndarray) -> bool:
     """Compares bit patterns, since numpy's arithmetic on 16-bit floats is many times slower than a disk."""
-    size = values.itemsize
-    infinity = (1 << 8 * size - 1) - (1 << ml_dtypes.finfo(values.dtype).nmant)
-    positive, negative = values.view(f"i{size}").max(initial=0), values.view(f"u{size}").max(initial=0)
-    return int(positive) < infinity and int(negative) < infinity + (1 << 8 * size - 1)
+    sign_bit = 1 << (8 * values.itemsize - 1)
+    infinity = sign_bit - (1 << ml_dtypes.finfo(values.dtype).nmant)  # NaNs lie above it
+    positive = int(values.view(f"i{values.itemsize}").max(initial=0))
+    negative = int(values.view(f"u{values.itemsize}").max(initial=0)) - sign_bit
+    return max(positive, negative) < infinity
 
 
 def not_finite(name: str) -> CheckpointError:

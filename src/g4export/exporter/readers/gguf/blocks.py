@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from gguf import GGMLQuantizationType, quants
 
-from g4export.exporter.readers.bits import FP4_LEVELS, unpack
+from g4export.exporter.readers.bits import FP4_LEVELS, field, unpack
 from g4export.packing.encoding import INT4, INT8, Encoding, Format, Kind, Rows
 
 Parts = tuple[np.ndarray, ...]  # codes, scales and perhaps offsets, one row a block
@@ -179,6 +179,7 @@ _IQ2_LEVELS = _signed(*quants.IQ2_XXS.grid_map)
 
 @cache
 def _ranks(grid_type: Any) -> np.ndarray:
+    """For each entry of the grid, one word with a byte for the rank of each of its magnitudes."""
     grid_type.init_grid()
     ranks = np.searchsorted(grid_type.grid_map, grid_type.grid).astype(np.uint8)
     return ranks.reshape(-1).view(f"u{grid_type.grid_shape[1]}")
@@ -190,16 +191,17 @@ def _grid_codes(grid_type: Any, indices: np.ndarray, signs: np.ndarray) -> np.nd
     return (ranks | _FLIPS.take(signs.reshape(-1))).view(np.uint8)
 
 
-def _nine_or_more_bits(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+def _with_high_bits(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     return low | high.reshape(low.shape).astype(np.uint16) << 8
 
 
 def _fields(words: np.ndarray, bits: int) -> np.ndarray:
     """The four lowest fields of each word."""
-    return np.stack([words >> place * bits & (1 << bits) - 1 for place in range(4)], axis=-1)
+    return np.stack([field(words, place, bits) for place in range(4)], axis=-1)
 
 
 def _odd(d: np.ndarray, halves: np.ndarray) -> np.ndarray:
+    """The scales of sub-blocks whose factors are odd numbers, stored without their lowest bit."""
     return _times(d, 2 * halves.reshape(len(d), -1).astype(np.uint8) + 1)
 
 
@@ -217,7 +219,7 @@ def _iq2_xs(b: np.ndarray) -> Parts:
 
 @_block(_codebook(_IQ2_LEVELS, 16, 1 / 8), d="f2", qs="32u1", signs="32u1", qh="8u1", scales="8u1")
 def _iq2_s(b: np.ndarray) -> Parts:
-    indices = _nine_or_more_bits(b["qs"], unpack(b["qh"], 2))
+    indices = _with_high_bits(b["qs"], unpack(b["qh"], 2))
     return _grid_codes(quants.IQ2_S, indices, b["signs"]), _odd(b["d"], unpack(b["scales"], 4))
 
 
@@ -231,19 +233,19 @@ def _iq3_xxs(b: np.ndarray) -> Parts:
     _codebook(_signed(*quants.IQ3_S.grid_map), 32), d="f2", qs="64u1", qh="8u1", signs="32u1", scales="4u1"
 )
 def _iq3_s(b: np.ndarray) -> Parts:
-    indices = _nine_or_more_bits(b["qs"], unpack(b["qh"], 1))
+    indices = _with_high_bits(b["qs"], unpack(b["qh"], 1))
     return _grid_codes(quants.IQ3_S, indices, b["signs"]), _odd(b["d"], unpack(b["scales"], 4))
 
 
 @_block(_codebook(_IQ1_LEVELS, 32, 1 / 8), d="f2", qs="32u1", qh="8u2")
 def _iq1_s(b: np.ndarray) -> Parts:
-    indices, nudged_down = _nine_or_more_bits(b["qs"], _fields(b["qh"], 3)), (b["qh"] >> 15).repeat(4)
+    indices, nudged_down = _with_high_bits(b["qs"], _fields(b["qh"], 3)), (b["qh"] >> 15).repeat(4)
     return _grid_codes(quants.IQ1_S, indices, 255 * nudged_down), _odd(b["d"], b["qh"] >> 12 & 7)
 
 
 @_block(_codebook(_IQ1_LEVELS, 16, 1 / 8), qs="32u1", qh="16u1", scales="4u2")
 def _iq1_m(b: np.ndarray) -> Parts:
     high = unpack(b["qh"], 4)
-    d = sum(b["scales"][:, place] >> 12 << 4 * place for place in range(4))  # a nibble atop each word
-    codes = _grid_codes(quants.IQ1_S, _nine_or_more_bits(b["qs"], high & 7), 255 * (high >> 3))
+    d = sum((b["scales"][:, place] >> 12) << (4 * place) for place in range(4))  # a nibble atop each word
+    codes = _grid_codes(quants.IQ1_S, _with_high_bits(b["qs"], high & 7), 255 * (high >> 3))
     return codes, _odd(np.asarray(d).view(np.float16), _fields(b["scales"], 3))

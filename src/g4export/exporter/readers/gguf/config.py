@@ -13,6 +13,8 @@ from g4export.exporter.readers.fields import MAX_EXPERTS, MAX_LAYERS, Fields
 from g4export.exporter.readers.tensor_table import Shape
 
 _ASSISTANT = "gemma4-assistant"
+_PATTERN = "attention.sliding_window_pattern"
+_MAY_DIFFER_BY_LAYER = (_PATTERN, "attention.head_count", "attention.head_count_kv", "feed_forward_length")
 _NO_ROTATION = 1e20  # the converter divides a frequency by 1e30 to stop it
 _GEMMA3_27B_LAYERS = 62
 
@@ -28,7 +30,7 @@ def gguf_config(
     if not shapes.get("token_embd.weight", (0,))[0]:
         keys.refuse("it lacks the tensor token_embd.weight. Give a GGUF of the whole model")
     config = ModelConfig(
-        family=architecture[: len("gemma4")],
+        family="gemma3" if architecture == "gemma3" else "gemma4",
         vocab_size=shapes["token_embd.weight"][0],
         hidden_size=keys.integer("embedding_length"),
         max_positions=keys.integer("context_length"),
@@ -38,49 +40,54 @@ def gguf_config(
         tied_head="output.weight" not in shapes,
     )
     if architecture == "gemma3":
-        return check_config(_gemma3(config, keys), keys)
-    config = _rotate_part(config, keys, rope_divisors)
-    if architecture == _ASSISTANT:
-        backbone_size = keys.integer("embedding_length_out")
-        return check_config(
-            replace(config, backbone_size=backbone_size, shared_layers=len(config.layers)), keys
-        )
-    return check_config(_gemma4(config, keys, shapes), keys)
+        config = _gemma3(config, keys)
+    elif architecture == _ASSISTANT:
+        config = _assistant(_rotate_part(config, keys, rope_divisors), keys)
+    else:
+        config = _gemma4(_rotate_part(config, keys, rope_divisors), keys, shapes)
+    return check_config(config, keys)
 
 
 def _layers(keys: Fields) -> tuple[LayerConfig, ...]:
     count = keys.integer("block_count", high=MAX_LAYERS)
+    return tuple(_layer(_keys_of_layer(keys, index, count)) for index in range(count))
 
-    def each_layer(key: str) -> list[Fields]:
-        values = keys.values.get(key)
-        values = values if isinstance(values, list) else [values] * count
-        if len(values) != count:
-            keys.refuse(f"{key} has {len(values)} entries, but block_count is {count}")
-        return [Fields({key: value}, keys.where) for value in values]
 
-    def sizes(key: str) -> list[int]:
-        return [layer.integer(key) for layer in each_layer(key)]
+def _keys_of_layer(keys: Fields, index: int, count: int) -> Fields:
+    """The metadata, with this layer's entry in the place of each list that has one for every layer."""
+    own = {}
+    for key in _MAY_DIFFER_BY_LAYER:
+        if isinstance(values := keys.values.get(key), list):
+            if len(values) != count:
+                keys.refuse(f"{key} has {len(values)} entries, but block_count is {count}")
+            own[key] = values[index]
+    if _PATTERN in own:
+        own[_PATTERN] = Fields(own, keys.where).choice(_PATTERN, (False, True))
+    else:  # it is the period of the full layers
+        own[_PATTERN] = (index + 1) % keys.integer(_PATTERN, 6) != 0
+    return Fields(keys.values | own, keys.where)
 
-    pattern = "attention.sliding_window_pattern"
-    if isinstance(keys.values.get(pattern), list):
-        sliding = [bool(layer.choice(pattern, (False, True))) for layer in each_layer(pattern)]
+
+def _layer(keys: Fields) -> LayerConfig:
+    window, divisor, head_dim = 0, 1.0, keys.integer("attention.key_length")
+    if keys.values[_PATTERN]:
+        window = keys.integer("attention.sliding_window")
+        head_dim = keys.integer("attention.key_length_swa", head_dim)
+        theta = keys.number("rope.freq_base_swa", 1e4, low=1)
     else:
-        sliding = [bool((index + 1) % keys.integer(pattern, 6)) for index in range(count)]
-    full_head = keys.integer("attention.key_length")
-    scaled = keys.choice("rope.scaling.type", ("none", "linear"), "linear") == "linear"
-    divisor = keys.number("rope.scaling.factor", 1, low=1) if scaled else 1.0
-
-    def layer(slides: bool, heads: int, kv_heads: int, mlp_width: int) -> LayerConfig:
-        if slides:
-            head_dim = keys.integer("attention.key_length_swa", full_head)
-            window = keys.integer("attention.sliding_window")
-            theta = keys.number("rope.freq_base_swa", 1e4, low=1)
-            return LayerConfig(window, heads, kv_heads, head_dim, mlp_width, theta, head_dim // 2)
         theta = keys.number("rope.freq_base", 1e6, low=1)
-        return LayerConfig(0, heads, kv_heads, full_head, mlp_width, theta, full_head // 2, divisor)
-
-    per_layer = map(sizes, ("attention.head_count", "attention.head_count_kv", "feed_forward_length"))
-    return tuple(map(layer, sliding, *per_layer))
+        if keys.choice("rope.scaling.type", ("none", "linear"), "linear") == "linear":
+            divisor = keys.number("rope.scaling.factor", 1, low=1)
+    return LayerConfig(
+        window=window,
+        heads=keys.integer("attention.head_count"),
+        kv_heads=keys.integer("attention.head_count_kv"),
+        head_dim=head_dim,
+        mlp_width=keys.integer("feed_forward_length"),
+        rope_theta=theta,
+        rotary_pairs=head_dim // 2,
+        rope_divisor=divisor,
+    )
 
 
 def _gemma3(config: ModelConfig, keys: Fields) -> ModelConfig:
@@ -103,6 +110,11 @@ def _rotate_part(config: ModelConfig, keys: Fields, divisors: np.ndarray | None)
     return replace(config, layers=tuple(layers))
 
 
+def _assistant(config: ModelConfig, keys: Fields) -> ModelConfig:
+    backbone_size = keys.integer("embedding_length_out")
+    return replace(config, backbone_size=backbone_size, shared_layers=len(config.layers))
+
+
 def _gemma4(config: ModelConfig, keys: Fields, shapes: Mapping[str, Shape]) -> ModelConfig:
     config = replace(
         config,
@@ -110,6 +122,7 @@ def _gemma4(config: ModelConfig, keys: Fields, shapes: Mapping[str, Shape]) -> M
         per_layer_width=keys.integer("embedding_length_per_layer_input", 0, low=0),
         layer_scalars=any(".layer_output_scale" in name for name in shapes),
     )
+    # No key says that one projection feeds both K and V: the full layers just have none for V.
     full_owners = [index for index in config.cache_owners if not config.layers[index].window]
     if not any(f"blk.{index}.attn_v.weight" in shapes for index in full_owners):
         unfused = {index for index in full_owners if f"blk.{index}.attn_qkv.weight" not in shapes}

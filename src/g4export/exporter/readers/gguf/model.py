@@ -14,11 +14,7 @@ from g4export.exporter.readers.gguf.mmproj import read_mmproj
 from g4export.exporter.readers.gguf.text import gguf_generation, gguf_tokenizer
 from g4export.exporter.readers.gguf.weights import gguf_weight
 from g4export.exporter.readers.hf.text import read_chat_template
-from g4export.exporter.readers.weights import (
-    Weight,
-    gather,
-    vector,
-)
+from g4export.exporter.readers.weights import Weight, gather, vector
 
 _TOWERS = (
     "v.",
@@ -30,6 +26,7 @@ _TOWERS = (
     "model.embed_audio.",
 )
 _ROPE = "rope_freqs.weight"
+_ROUTER_SCALES = ("ffn_gate_inp.scale", "ffn_down_exps.scale")  # tensors in their own right
 _LAYER = re.compile(r"blk\.(\d+)\.(.+)")
 _MODEL_NAMES = {
     "token_embd": "embed_tokens",
@@ -74,25 +71,16 @@ _LAYER_NAMES = {
 }
 
 
-def gguf_name(name: str) -> str | None:
-    if name.startswith(_TOWERS):
-        return None
-    name = name.removesuffix(".weight")
-    if layer := _LAYER.fullmatch(name):
-        return f"layers.{layer[1]}.{_LAYER_NAMES.get(layer[2], layer[2])}"
-    return _MODEL_NAMES.get(name, name)
-
-
 def read_gguf(path: Path, name: str, text_only: bool) -> Checkpoint:
     metadata, everything = read_splits(path)
-    stored = {key: tensor for key, tensor in everything.items() if gguf_name(key) is not None}
+    stored = {key: tensor for key, tensor in everything.items() if not key.startswith(_TOWERS)}
     # GGUF does not store the sizes of an assistant's clustered head, so the dense one is used.
     weights = {
         key: gguf_weight(tensor) for key, tensor in stored.items() if not key.startswith("masked_embd_")
     }
     rope = vector(_ROPE, weights.pop(_ROPE)) if _ROPE in weights else None
     config = gguf_config(metadata, {key: weight.shape for key, weight in weights.items()}, rope)
-    tensors = gather(_fold_scales(weights), config, gguf_name)
+    tensors = gather(_fold_scales(weights), config, _rename)
     may_see = config.family == "gemma4" and not config.backbone_size and not text_only
     tower, notes = read_mmproj(path, config) if may_see else (None, [])
     if (inside := len(everything) - len(stored)) and not tower and not text_only:
@@ -125,9 +113,16 @@ def _fold_scales(weights: dict[str, Weight]) -> dict[str, Weight]:
     folded = {name: weight for name, weight in weights.items() if not name.endswith(".input_scale")}
     for name, scale in weights.items():
         owner = name.removesuffix(".scale") + ".weight"
-        if not name.endswith(".scale") or owner not in weights or name.split(".", 2)[-1] in _LAYER_NAMES:
+        if not name.endswith(".scale") or owner not in weights or name.endswith(_ROUTER_SCALES):
             continue
         if scale.shape not in ((1,), weights[owner].shape[:-2]):
             raise CheckpointError(f"{name} has the shape {list(scale.shape)}, which does not suit {owner}.")
         folded[owner] = replace(weights[owner], multipliers=tuple(vector(name, folded.pop(name)).tolist()))
     return folded
+
+
+def _rename(name: str) -> str:
+    name = name.removesuffix(".weight")
+    if layer := _LAYER.fullmatch(name):
+        return f"layers.{layer[1]}.{_LAYER_NAMES.get(layer[2], layer[2])}"
+    return _MODEL_NAMES.get(name, name)

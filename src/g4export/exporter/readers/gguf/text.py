@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from gguf import TokenType
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
 from g4export.config import GenerationConfig
 from g4export.exporter.readers.fields import Fields
-from g4export.exporter.readers.stop_tokens import stop_ids, token_ids
+from g4export.exporter.readers.generation import token_ids, with_markers
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _KEY = "tokenizer.ggml."
@@ -22,12 +24,13 @@ def gguf_tokenizer(metadata: Fields) -> Tokenizer | None:
     metadata.choice(_KEY + "add_space_prefix", (None, False))
     tokens = [token.replace(" ", _SPACE) for token in metadata.items(_KEY + "tokens", str)]
     kinds = _for_each_token(metadata, "token_type", int, len(tokens))
-    vocabulary = {token: index for index, token in reversed(list(enumerate(tokens)))}
+    vocabulary = {token: index for index, token in reversed(list(enumerate(tokens)))}  # the first wins
     sentencepiece = not metadata.has(_KEY + "merges")
     if sentencepiece:
         merges = _merges_by_score(vocabulary, kinds, _for_each_token(metadata, "scores", float, len(tokens)))
     else:
-        merges = [merge.partition(" ")[::2] for merge in metadata.items(_KEY + "merges", str)]
+        halves = (merge.partition(" ") for merge in metadata.items(_KEY + "merges", str))
+        merges = [(left, right) for left, _, right in halves]
     for left, right in merges:
         if left not in vocabulary or right not in vocabulary or left + right not in vocabulary:
             metadata.refuse(f"its tokenizer merges {left[:40]!r} and {right[:40]!r}, but lacks their tokens")
@@ -52,7 +55,7 @@ def gguf_tokenizer(metadata: Fields) -> Tokenizer | None:
     return tokenizer
 
 
-def _for_each_token(metadata: Fields, key: str, kind: type, count: int) -> list:
+def _for_each_token(metadata: Fields, key: str, kind: type, count: int) -> list[Any]:
     values = metadata.items(_KEY + key, kind)
     if len(values) != count:
         metadata.refuse(f"{_KEY}{key} has {len(values)} entries for {count} tokens")
@@ -65,28 +68,30 @@ def _merges_by_score(
     """SentencePiece joins the neighbours that make the best-scored token, so each split is a merge."""
     ranked = []
     for token, index in vocabulary.items():
+        if len(token) > _MAX_PIECE:
+            continue
         # SentencePiece gives user-defined tokens the best score, which the converter overwrites.
         score = 0 if kinds[index] == TokenType.USER_DEFINED else scores[index]
-        for cut in range(1, len(token) if len(token) <= _MAX_PIECE else 0):
+        for cut in range(1, len(token)):
             if (left := token[:cut]) in vocabulary and (right := token[cut:]) in vocabulary:
                 ranked.append((-score, -cut, -len(right), index, left, right))
-    return [merge[-2:] for merge in sorted(ranked)]
+    return [(left, right) for *_, left, right in sorted(ranked)]
 
 
 def gguf_generation(metadata: Fields, vocab_size: int, tokenizer: Tokenizer | None) -> GenerationConfig:
-    id_of = tokenizer.token_to_id if tokenizer else lambda _: None
 
-    def ids(*keys: str) -> list[int]:
-        return [token for key in keys for token in token_ids(metadata, _KEY + key, vocab_size)]
+    def ids(key: str) -> tuple[int, ...]:
+        return token_ids(metadata, _KEY + key, vocab_size)
 
     # A converter stores sampling settings only for a model that samples.
     samples = any(key.startswith("general.sampling.") for key in metadata.values)
-    return GenerationConfig(
-        bos_id=next(iter(ids("bos_token_id")), id_of("<bos>")),
-        stop_ids=stop_ids(ids("eos_token_id", "eos_token_ids", "eot_token_id"), id_of),
-        suppressed_ids=tuple(ids("suppress_tokens")),
+    listed = GenerationConfig(
+        bos_id=next(iter(ids("bos_token_id")), None),
+        stop_ids=ids("eos_token_id") + ids("eos_token_ids") + ids("eot_token_id"),
+        suppressed_ids=ids("suppress_tokens"),
         temperature=metadata.number("general.sampling.temp", float(samples)),
         top_k=max(0, metadata.integer("general.sampling.top_k", 0, low=-1)),
         top_p=metadata.number("general.sampling.top_p", 1, high=1),
         min_p=metadata.number("general.sampling.min_p", 0, high=1),
     )
+    return with_markers(listed, tokenizer)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from g4export.config import LayerConfig, ModelConfig
 from g4export.exporter.readers.architecture import check_architecture, check_config
 from g4export.exporter.readers.fields import MAX_EXPERTS, MAX_LAYERS, Fields
@@ -41,7 +43,7 @@ def parse_config(config_json: dict[str, Any], where: str = "config.json") -> Mod
     text = Fields(_DEFAULTS[model_type] | text_section(outer).values, where)
     _refuse_other_arithmetic(text)
     config = ModelConfig(
-        family=model_type[: len("gemma4")],
+        family="gemma3" if model_type.startswith("gemma3") else "gemma4",
         vocab_size=text.integer("vocab_size"),
         hidden_size=text.integer("hidden_size"),
         max_positions=text.integer("max_position_embeddings"),
@@ -61,6 +63,11 @@ def parse_config(config_json: dict[str, Any], where: str = "config.json") -> Mod
 
 def text_section(config: Fields) -> Fields:
     return config.section("text_config") if config.has("text_config") else config
+
+
+def norm_multiplier(stored: np.ndarray, config: ModelConfig) -> np.ndarray:
+    """From a vector as transformers stores it. Gemma 3's are all norms, which multiply by 1 + w."""
+    return stored + np.float32(1) if config.family == "gemma3" else stored
 
 
 def _refuse_other_arithmetic(text: Fields) -> None:
@@ -127,8 +134,8 @@ def _layer_kinds(text: Fields, period: int) -> list[str]:
     kinds = text.items("layer_types", str, [_SLIDING if (i + 1) % period else _FULL for i in range(count)])
     if len(kinds) != count:
         text.refuse(f"layer_types has {len(kinds)} entries, but num_hidden_layers is {count}")
-    for kind in set(kinds) - {_SLIDING, _FULL}:
-        text.refuse(f"layer_types holds {kind!r}, which g4export does not support")
+    if unknown := set(kinds) - {_SLIDING, _FULL}:
+        text.refuse(f"layer_types holds {min(unknown)!r}, which g4export does not support")
     return kinds
 
 
@@ -146,8 +153,8 @@ def _layer_sizes(text: Fields, kinds: list[str]) -> list[dict[str, Any]]:
         if index not in sizes:
             text.refuse(f"per_layer_config names a layer {key!r}, which the model does not have")
         sizes[index] = listed.section(key).values
-        for option in sizes[index].keys() - {"head_dim", "num_key_value_heads"}:
-            text.refuse(f"per_layer_config sets {option}, which g4export does not support")
+        if unknown := sizes[index].keys() - {"head_dim", "num_key_value_heads"}:
+            text.refuse(f"per_layer_config sets {min(unknown)}, which g4export does not support")
     return list(sizes.values())
 
 

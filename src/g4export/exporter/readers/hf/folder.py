@@ -7,13 +7,14 @@ from pathlib import Path
 
 from g4export.exporter.checkpoint import Checkpoint
 from g4export.exporter.readers import files
-from g4export.exporter.readers.hf.config import parse_config
+from g4export.exporter.readers.hf.config import norm_multiplier, parse_config
+from g4export.exporter.readers.hf.names import is_audio, is_text, text_name
 from g4export.exporter.readers.hf.safetensors_file import read_shards
 from g4export.exporter.readers.hf.text import read_chat_template, read_generation, read_tokenizer
 from g4export.exporter.readers.hf.tower import read_hf_tower
 from g4export.exporter.readers.quantization import find_quantization
-from g4export.exporter.readers.tensor_table import hf_name
-from g4export.exporter.readers.weights import gather, norm_multiplier
+from g4export.exporter.readers.tower_tensors import AUDIO_NOTE
+from g4export.exporter.readers.weights import gather
 
 
 def read_folder(folder: Path, name: str, text_only: bool) -> Checkpoint:
@@ -21,11 +22,13 @@ def read_folder(folder: Path, name: str, text_only: bool) -> Checkpoint:
     config = parse_config(settings.values, settings.where)
     quantization = find_quantization(folder, settings)
     stored = read_shards(folder)
-    weights, scale_notes = quantization.weights({k: v for k, v in stored.items() if hf_name(k) is not None})
-    if any(hf_name(key) == "lm_head" for key in weights):
+    weights, scale_notes = quantization.weights({k: v for k, v in stored.items() if is_text(k)})
+    if any(text_name(key) == "lm_head" for key in weights):
         config = replace(config, tied_head=False)
-    tensors = gather(weights, config, hf_name)
-    tower, notes = read_hf_tower(folder, settings, config, quantization, stored, text_only)
+    tensors = gather(weights, config, text_name)
+    tower, notes = (None, []) if text_only else read_hf_tower(folder, settings, config, quantization, stored)
+    if any(map(is_audio, stored)):
+        notes.append(AUDIO_NOTE)
     tokenizer = read_tokenizer(folder)
     if tokenizer is None and files.is_listed(folder / "tokenizer.model"):
         notes.append("tokenizer.model is not read. To work with text, add the model's tokenizer.json.")

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer
 from g4export.config import GenerationConfig
 from g4export.exporter.readers import files
 from g4export.exporter.readers.fields import Fields
+from g4export.exporter.readers.generation import token_ids, with_markers
 from g4export.exporter.readers.hf.config import text_section
-from g4export.exporter.readers.stop_tokens import stop_ids, token_ids
 
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:
@@ -46,19 +46,19 @@ def read_generation(
     folder: Path, config: Fields, vocab_size: int, tokenizer: Tokenizer | None
 ) -> GenerationConfig:
     settings = files.read_json(folder / "generation_config.json", required=False)
-    id_of = tokenizer.token_to_id if tokenizer else lambda _: None
 
-    def ids(key: str) -> list[int]:
+    def ids(key: str) -> tuple[int, ...]:
         sources = (settings, config, text_section(config))
-        return next((token_ids(source, key, vocab_size) for source in sources if source.has(key)), [])
+        return next((token_ids(source, key, vocab_size) for source in sources if source.has(key)), ())
 
     samples = settings.flag("do_sample")
-    return GenerationConfig(
-        bos_id=next(iter(ids("bos_token_id")), id_of("<bos>")),
-        stop_ids=stop_ids(ids("eos_token_id"), id_of),
-        suppressed_ids=tuple(ids("suppress_tokens")),
+    listed = GenerationConfig(
+        bos_id=next(iter(ids("bos_token_id")), None),
+        stop_ids=ids("eos_token_id"),
+        suppressed_ids=ids("suppress_tokens"),
         temperature=settings.number("temperature", 1) if samples else 0.0,
         top_k=max(0, settings.integer("top_k", 0, low=-1)),
         top_p=settings.number("top_p", 1, high=1),
         min_p=settings.number("min_p", 0, high=1),
     )
+    return with_markers(listed, tokenizer)

@@ -1,4 +1,7 @@
-"""Which library quantized a safetensors checkpoint, and its weights whichever it was."""
+"""Which library quantized a safetensors checkpoint, and its weights whichever it was.
+
+A new layout is a `Reader` in this folder, built from the parts in `scaled`, and a row of `_LAYOUTS`.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,15 @@ from g4export.exporter.readers.quantization.mlx import mlx_weights
 from g4export.exporter.readers.quantization.modelopt import modelopt_weights
 from g4export.exporter.readers.weights import Weight, float_weight
 
+# Takes each quantized module's tensors out of those that it is given, and returns its weight by its name.
+Reader = Callable[[Fields, dict[str, Tensor]], dict[str, Weight]]
+
+# By the config's quant_method: the format's name, and its reader.
+_LAYOUTS: dict[str, tuple[str, Reader]] = {
+    "compressed-tensors": ("compressed-tensors", compressed_tensors_weights),
+    "mlx": ("MLX", mlx_weights),
+    "modelopt": ("ModelOpt", modelopt_weights),
+}
 _FOUR_BIT = "Google's -qat-w4a16-ct or -qat-q4_0-gguf release"
 # The format's name, and what to use in its place.
 _REFUSED = {
@@ -34,34 +46,36 @@ _ACTIVATION_NOTE = (
 class Quantization:
     format: str
     settings: Fields
-    # Takes the quantized modules' tensors out of those that it is given.
-    read: Callable[[Fields, dict[str, Tensor]], dict[str, Weight]] | None = None
+    read: Reader | None = None  # None for floats
 
     def weights(self, stored: dict[str, Tensor]) -> tuple[dict[str, Weight], list[str]]:
         """Every tensor, and notes."""
         if self.read is None:
             return {name: float_weight(tensor) for name, tensor in stored.items()}, []
         pool = {name: tensor for name, tensor in stored.items() if not _ACTIVATION_SCALE.search(name)}
-        notes = [_ACTIVATION_NOTE] * (len(pool) < len(stored))
+        notes = [_ACTIVATION_NOTE] if len(pool) < len(stored) else []
         weights = self.read(self.settings, pool)
         return weights | {name: float_weight(tensor) for name, tensor in pool.items()}, notes
 
 
 def find_quantization(folder: Path, config: Fields) -> Quantization:
-    if config.has("quantization"):
-        return Quantization("MLX", config.section("quantization"), mlx_weights)
-    settings = (config if config.has("quantization_config") else text_section(config)).section(
-        "quantization_config"
-    )
-    method = settings.text("quant_method", "")
-    if method == "compressed-tensors":
-        return Quantization(method, settings, compressed_tensors_weights)
-    if method == "modelopt" and settings.has("quant_algo"):
-        return Quantization("ModelOpt", settings, modelopt_weights)
-    if method == "modelopt" or (not method and files.is_listed(folder / "hf_quant_config.json")):
-        settings = files.read_json(folder / "hf_quant_config.json").section("quantization")
-        return Quantization("ModelOpt", settings, modelopt_weights)
-    if method:
+    method, settings = _declared(folder, config)
+    if not method:  # some QAT releases have settings all the same
+        return Quantization("safetensors", settings)
+    if method not in _LAYOUTS:
         name, instead = _REFUSED.get(method, (repr(method[:40]), "the model's BF16 or GGUF release"))
         settings.refuse(f"the weights are in the {name} format, which g4export does not read. Use {instead}")
-    return Quantization("safetensors", settings)  # some QAT releases have settings with no method
+    name, read = _LAYOUTS[method]
+    return Quantization(name, settings, read)
+
+
+def _declared(folder: Path, config: Fields) -> tuple[str, Fields]:
+    """The method and its settings. MLX, and ModelOpt at times, keep them in places of their own."""
+    if config.has("quantization"):
+        return "mlx", config.section("quantization")
+    holder = config if config.has("quantization_config") else text_section(config)
+    settings = holder.section("quantization_config")
+    method, apart = settings.text("quant_method", ""), folder / "hf_quant_config.json"
+    if (method == "modelopt" and not settings.has("quant_algo")) or (not method and files.is_listed(apart)):
+        return "modelopt", files.read_json(apart).section("quantization")
+    return method, settings

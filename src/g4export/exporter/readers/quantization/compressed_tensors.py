@@ -61,7 +61,7 @@ def _weight(module: Module, tiles: Tiles) -> Weight:
     if packed.dtype == np.int32:
         return _bit_stream(module, packed, scale, tiles)
     divisor = 1.0 if scale.dtype == E8M0 else module.take_number("weight_global_scale")
-    return scaled.fp4_weight(packed, scale, (1 / divisor if divisor else math.inf,))
+    return scaled.fp4_weight(packed, scale, 1 / divisor if divisor else math.inf)
 
 
 def _bit_stream(module: Module, packed: Tensor, scale: Tensor, tiles: Tiles) -> Weight:
@@ -95,7 +95,7 @@ def _zero_points(stored: Tensor, bits: int, scales: Scales) -> RowReader:
         # They are packed down each column, where every 32nd row starts a word.
         first = start - start % 32
         codes = unpack(stored.rows(_words(first, bits), _words(stop, bits)).T, bits).T
-        return codes[start - first : stop - first] - np.float32(1 << bits - 1)
+        return codes[start - first : stop - first] - np.float32(2 ** (bits - 1))
 
     return read
 

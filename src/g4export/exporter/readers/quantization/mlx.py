@@ -36,7 +36,7 @@ def _weight(module: Module, settings: Fields) -> Weight:
         biases = Scales.spanning(module.take("biases", *FLOATS, shape=side_shape), shape)
 
         def offsets(start: int, stop: int) -> np.ndarray:  # a bias is the value of code 0, not the middle one
-            return biases.rows(start, stop) + scales.rows(start, stop) * (1 << bits - 1)
+            return biases.rows(start, stop) + scales.rows(start, stop) * 2 ** (bits - 1)
 
         codes = scaled.packed_codes(packed, bits, shape[-1])
         return scaled.integer_weight(codes, bits, scales, offsets, biases.bits)

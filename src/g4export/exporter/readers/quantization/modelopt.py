@@ -20,6 +20,4 @@ def _weight(module: Module) -> Weight:
     values = module.take_matrix("weight", np.uint8, E4M3)
     if values.dtype == E4M3:
         return scaled.fp8_weight(values, Scales.spanning(module.take("weight_scale", *FLOATS), values.shape))
-    return scaled.fp4_weight(
-        values, module.take("weight_scale", E4M3), (module.take_number("weight_scale_2"),)
-    )
+    return scaled.fp4_weight(values, module.take("weight_scale", E4M3), module.take_number("weight_scale_2"))

@@ -115,13 +115,16 @@ def integer_weight(
 ) -> Weight:
     """(code - 2^(bits - 1)) * scale + offset, with an offset for each scale."""
     format_ = Format(Kind.INT4 if bits <= 4 else Kind.INT8, scales.block, offsets=offsets is not None)
-    encoding, shift = Encoding(format_), np.uint8((1 << format_.bits - 1) - (1 << bits - 1))
+    encoding = Encoding(format_)
+    shift = np.uint8(2 ** (format_.bits - 1) - 2 ** (bits - 1))  # from their middle code to ours
 
     def read(start: int, stop: int) -> Rows:
-        sides = (
-            scales.by_block(side(start, stop).astype(np.float16)) for side in (scales.rows, offsets) if side
+        def side(reader: RowReader) -> np.ndarray:
+            return scales.by_block(reader(start, stop).astype(np.float16))
+
+        return Rows(
+            encoding, codes(start, stop) + shift, side(scales.rows), side(offsets) if offsets else None
         )
-        return Rows(encoding, codes(start, stop) + shift, *sides)
 
     rounded = offsets is not None or scales.tensor.dtype == np.float32
     stored_bits = bits + scales.bits + offset_bits
@@ -129,7 +132,7 @@ def integer_weight(
     return Weight(scales.shape, encoding, read, stored_bits, caveat=caveat)
 
 
-def fp4_weight(packed: Tensor, scale: Tensor, multipliers: tuple[float, ...] = (1.0,)) -> Weight:
+def fp4_weight(packed: Tensor, scale: Tensor, multiplier: float = 1.0) -> Weight:
     shape = (*packed.shape[:-1], 2 * packed.columns * packed.dtype.itemsize)
     scales, codes = Scales.spanning(scale, shape), packed_codes(packed, 4, shape[-1])
     encoding = Encoding(Format(Kind.INT4, scales.block, codebook=True), codebook=FP4_LEVELS)
@@ -139,7 +142,7 @@ def fp4_weight(packed: Tensor, scale: Tensor, multipliers: tuple[float, ...] = (
         return Rows(encoding, codes(start, stop), scales.by_block(halved))
 
     caveat = repacking_caveat("FP4", 4 + scales.bits, encoding.format, rounded=False)
-    return Weight(shape, encoding, read, 4 + scales.bits, multipliers, caveat)
+    return Weight(shape, encoding, read, 4 + scales.bits, (multiplier,), caveat)
 
 
 def fp8_weight(values: Tensor, scales: Scales) -> Weight:
