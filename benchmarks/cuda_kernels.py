@@ -1,6 +1,6 @@
 """What the CUDA kernels compile to and how much memory they read; on a GPU, also how long they take.
 
-    python benchmarks/cuda_kernels.py [--arch 87] [--half bfloat16] [--every-format] [--only code|reads|time]
+    python benchmarks/cuda_kernels.py [--arch 87] [--every-format] [--only code|reads|time]
 
 Exits with 1 if a kernel spills or a decode step reads over 1.05 times the least possible.
 """
@@ -20,19 +20,20 @@ from random_matrices import FORMATS  # noqa: E402
 
 from g4export.packing.encoding import INT4, INT8  # noqa: E402
 from g4export.packing.layout import Layout  # noqa: E402
-from g4export.plugins.cuda.launch import DECODE_TOKENS, HalfType  # noqa: E402
-from g4export.plugins.cuda.plans import output_widths, plan  # noqa: E402
-from g4export.plugins.emulator.device import execute  # noqa: E402
+from g4export.plugins.cuda.launch import DECODE_TOKENS  # noqa: E402
+from g4export.plugins.cuda.plans import plan_op  # noqa: E402
 from g4export.plugins.ops import Activation, QuantMoE, SharedKVAttention  # noqa: E402
+from g4export.runtime.backends.gpu.driver import find_gpu  # noqa: E402
 from tests.cuda.compiled_code import ARCHS, CompiledCode, find_disassembler  # noqa: E402
-from tests.cuda.real_gpu import Gpu, NoGpu  # noqa: E402
+from tests.cuda.emulated_calls import emulate  # noqa: E402
+from tests.cuda.real_gpu import RealGpu  # noqa: E402
 
 MOST_DECODE_READS = 1.05
 DEPTH = 4096
 STREAMED = ("matrix0", "matrix1", "matrix2", "bank", "cache")
 
 
-def make_cases(tokens, half_type):
+def make_cases(tokens):
     """Ops at published sizes, with operands for the largest step."""
     rng = np.random.default_rng(0)
     q4, q8 = INT4.format, INT8.format
@@ -43,9 +44,7 @@ def make_cases(tokens, half_type):
 
     def attention(*heads, window=0):
         capacity = (window or DEPTH) + tokens
-        return attention_case(
-            rng, range(DEPTH, DEPTH + tokens), *heads, capacity, half_type.dtype, window=window
-        )
+        return attention_case(rng, range(DEPTH, DEPTH + tokens), *heads, capacity, np.float16, window=window)
 
     return {
         "E2B qkv, INT4": linear(1536, [2048, 256, 256], q4, **before),
@@ -65,8 +64,8 @@ def steps(cases, step_sizes):
             yield name, tokens, op, take_tokens(operands, slice(tokens))
 
 
-def plan_for(op, operands, tokens, half_type):
-    return plan(op, tokens, half_type, operands["cache"].shape[2] if "cache" in operands else 0)
+def launches_of(op, operands, tokens):
+    return plan_op(op, tokens, operands["cache"].shape[2] if "cache" in operands else 0).launches
 
 
 def least_bytes(op, operands, inputs):
@@ -99,7 +98,7 @@ def report_code(cases, options):
         if options.every_format and not isinstance(op, SharedKVAttention):
             variants += [replace(op, formats=(each.word,) * len(op.formats)) for each in FORMATS]
         for variant in variants:
-            for launch in plan_for(variant, operands, tokens, options.half).launches:
+            for launch in launches_of(variant, operands, tokens):
                 shared_bytes.setdefault(launch.kernel, []).append(launch.shared_bytes)
 
     title = f"Compiled for {', '.join(f'sm_{arch}' for arch in options.arch)}; instructions for the first"
@@ -122,16 +121,13 @@ def report_reads(cases, options):
     print_header(title, "Op", "Tokens", "Launches", "Least MB", "Read", "With L2 traffic")
     passed = True
     for name, tokens, op, operands in steps(cases, options.step_sizes):
-        inputs = packed_inputs(op, operands)
-        launches = plan_for(op, operands, tokens, options.half)
-        outputs = [np.empty((tokens, width), np.float32) for width in output_widths(op)]
-        reads = execute(launches, dict(zip(op.operands, inputs, strict=True)), outputs, count_reads=True)
+        arrays, reads = emulate(op, operands)
         every_read = {buffer: read.loaded + read.copied for buffer, read in reads.items()}
         # Weights and caches count each time they are read. The other inputs are small, and stay in L2.
         read = sum(every_read[each] if each in STREAMED else reads[each].distinct for each in op.operands)
-        least = least_bytes(op, operands, inputs)
+        least = least_bytes(op, operands, arrays.values())
         ratios = (f"{count / least:.3f}x" for count in (read, sum(every_read.values())))
-        print_row(name, tokens, len(launches.launches), f"{least / 1e6:.2f}", *ratios)
+        print_row(name, tokens, len(launches_of(op, operands, tokens)), f"{least / 1e6:.2f}", *ratios)
         # Several tokens' heads may need more than one block, each of which reads the keys.
         if tokens <= (1 if isinstance(op, SharedKVAttention) else DECODE_TOKENS):
             passed &= read <= MOST_DECODE_READS * least
@@ -139,17 +135,16 @@ def report_reads(cases, options):
 
 
 def report_time(cases, options):
-    try:
-        gpu = Gpu()
-    except NoGpu as reason:
-        print(f"\nNot timed: this {reason}")
+    if find_gpu() is None:
+        print("\nNot timed: this needs an NVIDIA GPU and cuda-bindings")
         return True
+    gpu = RealGpu()
     bandwidth = gpu.bandwidth()
-    title = f"Timed on {gpu.name}, where a large copy moves {bandwidth / 1e9:.0f} GB/s"
+    title = f"Timed on {find_gpu()}, where a large copy moves {bandwidth / 1e9:.0f} GB/s"
     print_header(title, "Op", "Tokens", "Microseconds", "Least bytes, GB/s", "Of the copy's")
     for name, tokens, op, operands in steps(cases, options.step_sizes):
         inputs = packed_inputs(op, operands)
-        seconds = gpu.op_seconds(op, inputs, options.half)
+        seconds = gpu.op_seconds(op, inputs)
         rate = least_bytes(op, operands, inputs) / seconds
         print_row(name, tokens, f"{seconds * 1e6:.1f}", f"{rate / 1e9:.0f}", f"{rate / bandwidth:.0%}")
     return True
@@ -159,12 +154,11 @@ def main():
     reports = {"code": report_code, "reads": report_reads, "time": report_time}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--arch", type=int, nargs="+", default=ARCHS)
-    parser.add_argument("--half", type=HalfType, default=HalfType.BFLOAT16)
     parser.add_argument("--step-sizes", type=int, nargs="+", default=[1, DECODE_TOKENS, 64])
     parser.add_argument("--every-format", action="store_true", help="compile the products for each format")
     parser.add_argument("--only", choices=reports)
     options = parser.parse_args()
-    cases = make_cases(max(options.step_sizes), options.half)
+    cases = make_cases(max(options.step_sizes))
     results = [report(cases, options) for name, report in reports.items() if options.only in (None, name)]
     return 0 if all(results) else 1
 

@@ -9,8 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from g4export.plugins.cuda.compiler import compile_with_log
+from g4export.plugins.cuda.plans import plan_op
 
 ARCHS = (87, 89, 90, 110, 120)
+
+
+def kernels_of(op):
+    """Those of a decode step and of a prefill."""
+    return plan_op(op, 1, 4096).kernels | plan_op(op, 9, 4096).kernels
 
 
 @dataclass(frozen=True)

@@ -5,19 +5,18 @@ import pytest
 from op_reference import packed_inputs, reference, take_tokens
 
 from g4export.plugins import emulator
-from g4export.plugins.cuda.launch import HalfType
-from tests.cuda.real_gpu import Gpu, NoGpu
+from g4export.runtime.backends.gpu.driver import find_gpu
+from tests.cuda.real_gpu import RealGpu
 
 
 class Device:
-    def __init__(self, run, half_type):
-        self._run = run
-        self.half_type = half_type
-        # The most that one rounding to the half type changes a value by.
-        self.rounding = 2.0**-11 if half_type is HalfType.FLOAT16 else 2.0**-8
+    rounding = 2.0**-11  # the most that one rounding to fp16 changes a value by
+
+    def __init__(self, run_packed):
+        self.run_packed = run_packed
 
     def run(self, op, operands):
-        return self._run(op, packed_inputs(op, operands), self.half_type)
+        return self.run_packed(op, packed_inputs(op, operands))
 
     def check(self, op, operands, tolerance=None):
         """Each token's error, against its largest value. The default allows three roundings."""
@@ -41,26 +40,14 @@ class Device:
 
 @pytest.fixture(scope="session")
 def gpu():
-    try:
-        return Gpu()
-    except NoGpu as reason:
-        pytest.skip(str(reason))
+    if find_gpu() is None:
+        pytest.skip("needs an NVIDIA GPU and cuda-bindings")
+    return RealGpu()
 
 
 @pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
-def run_op(request):
-    return emulator.run if request.param == "emulator" else request.getfixturevalue("gpu").run
-
-
-@pytest.fixture(params=list(HalfType), ids=lambda half_type: half_type.value)
-def device(run_op, request):
-    return Device(run_op, request.param)
-
-
-@pytest.fixture
-def fp16_device(run_op):
-    """For behaviour that does not depend on the half type, or that only fp16's range puts at risk."""
-    return Device(run_op, HalfType.FLOAT16)
+def device(request):
+    return Device(emulator.run if request.param == "emulator" else request.getfixturevalue("gpu").run)
 
 
 @pytest.fixture

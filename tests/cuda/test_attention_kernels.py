@@ -3,10 +3,8 @@ import pytest
 from op_reference import attention_case, packed_inputs, reference
 
 
-def case(device, rng, positions, heads=4, kv_heads=2, head_dim=32, capacity=200, **options):
-    return attention_case(
-        rng, positions, heads, kv_heads, head_dim, capacity, device.half_type.dtype, **options
-    )
+def case(rng, positions, heads=4, kv_heads=2, head_dim=32, capacity=200, **options):
+    return attention_case(rng, positions, heads, kv_heads, head_dim, capacity, np.float16, **options)
 
 
 def check(device, op, operands):
@@ -25,7 +23,7 @@ REAL_HEADS = {
 @pytest.mark.parametrize("tokens", [1, 13])
 @pytest.mark.parametrize("name", REAL_HEADS)
 def test_real_heads(device, rng, tokens, name):
-    check(device, *case(device, rng, range(600, 600 + tokens), **REAL_HEADS[name]))
+    check(device, *case(rng, range(600, 600 + tokens), **REAL_HEADS[name]))
 
 
 @pytest.mark.parametrize("owner", [True, False])
@@ -43,9 +41,9 @@ def test_real_heads(device, rng, tokens, name):
         (1010, 30, 0, 4096),
     ],
 )
-def test_full_and_ring_caches(fp16_device, rng, owner, start, tokens, window, capacity):
+def test_full_and_ring_caches(device, rng, owner, start, tokens, window, capacity):
     options = {"window": window, "capacity": capacity, "owner": owner}
-    check(fp16_device, *case(fp16_device, rng, range(start, start + tokens), **options))
+    check(device, *case(rng, range(start, start + tokens), **options))
 
 
 @pytest.mark.parametrize("tokens", [3, 40])
@@ -59,39 +57,37 @@ def test_full_and_ring_caches(fp16_device, rng, owner, start, tokens, window, ca
     ],
     ids=lambda options: "-".join(options),
 )
-def test_attributes(fp16_device, rng, tokens, options):
-    check(fp16_device, *case(fp16_device, rng, range(50, 50 + tokens), **options))
+def test_attributes(device, rng, tokens, options):
+    check(device, *case(rng, range(50, 50 + tokens), **options))
 
 
 @pytest.mark.parametrize("window", [0, 20])
 @pytest.mark.parametrize("positions", [[150, 3, 3, 77], [*range(0, 190, 10), 5, 5]])
-def test_a_reader_may_skip_and_repeat(fp16_device, rng, positions, window):
-    check(fp16_device, *case(fp16_device, rng, positions, owner=False, window=window))
+def test_a_reader_may_skip_and_repeat(device, rng, positions, window):
+    check(device, *case(rng, positions, owner=False, window=window))
 
 
 @pytest.mark.parametrize("tokens", [6, 70])
-def test_an_image_sees_ahead_to_its_horizon(fp16_device, rng, tokens):
+def test_an_image_sees_ahead_to_its_horizon(device, rng, tokens):
     positions = np.arange(29, 29 + tokens)
     horizons = np.where(positions > 29, positions[-2], positions)
-    check(
-        fp16_device, *case(fp16_device, rng, positions, horizons=np.maximum(horizons, positions), window=24)
-    )
+    check(device, *case(rng, positions, horizons=np.maximum(horizons, positions), window=24))
 
 
 @pytest.mark.parametrize("tokens", [2, 20])
-def test_slots_that_no_token_sees_may_hold_anything(fp16_device, rng, tokens):
-    op, operands = case(fp16_device, rng, range(70, 70 + tokens), window=20)
-    clean = fp16_device.run(op, operands)[0]
+def test_slots_that_no_token_sees_may_hold_anything(device, rng, tokens):
+    op, operands = case(rng, range(70, 70 + tokens), window=20)
+    clean = device.run(op, operands)[0]
     operands["cache"][:, :, :51] = operands["cache"][:, :, 70:] = np.nan
-    np.testing.assert_array_equal(fp16_device.run(op, operands)[0], clean)
+    np.testing.assert_array_equal(device.run(op, operands)[0], clean)
     assert np.isfinite(clean).all()
 
 
-def test_an_owner_writes_its_slots_in_place_and_no_others(run_op, fp16_device, rng):
-    op, operands = case(fp16_device, rng, range(10, 14), window=8, capacity=12)
+def test_an_owner_writes_its_slots_in_place_and_no_others(device, rng):
+    op, operands = case(rng, range(10, 14), window=8, capacity=12)
     inputs = packed_inputs(op, operands)
     cache = inputs[op.operands.index("cache")]
-    assert run_op(op, inputs, fp16_device.half_type)[1] is cache
+    assert device.run_packed(op, inputs)[1] is cache
     np.testing.assert_array_equal(cache[:, :, 2:10], operands["cache"][:, :, 2:10])
     np.testing.assert_allclose(cache, reference(op, operands)[1], rtol=2**-10, atol=1e-6)
 
@@ -106,11 +102,11 @@ def test_an_owner_writes_its_slots_in_place_and_no_others(run_op, fp16_device, r
     ids=["ring", "full", "wide"],
 )
 def test_a_tokens_bits_do_not_depend_on_the_step(device, rng, options):
-    device.check_step_sizes_agree(*case(device, rng, range(2108, 2116), **options))
+    device.check_step_sizes_agree(*case(rng, range(2108, 2116), **options))
 
 
-def test_no_tokens(fp16_device, rng):
-    op, operands = case(fp16_device, rng, [])
-    y, cache = fp16_device.run(op, operands)
+def test_no_tokens(device, rng):
+    op, operands = case(rng, [])
+    y, cache = device.run(op, operands)
     assert y.shape == (0, 128)
     np.testing.assert_array_equal(cache, operands["cache"])

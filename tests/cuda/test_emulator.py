@@ -11,12 +11,10 @@ from op_reference import attention_case, linear_case, packed_inputs, reference
 from g4export.errors import TargetError
 from g4export.packing.encoding import INT4
 from g4export.plugins import emulator
-from g4export.plugins.cuda.launch import SOURCE_FOLDER, HalfType, Kernel, Plan
-from g4export.plugins.cuda.plans import output_widths, plan
-from g4export.plugins.emulator import compiler
-from g4export.plugins.emulator.device import KernelFault, execute
-
-HALF = HalfType.FLOAT16
+from g4export.plugins.cuda.launch import SOURCE_FOLDER, Kernel
+from g4export.plugins.emulator import compiler, device
+from g4export.plugins.emulator.device import KernelFault
+from tests.cuda.emulated_calls import emulate
 
 
 def linear(rng, tokens):
@@ -24,16 +22,7 @@ def linear(rng, tokens):
 
 
 def attention(rng, tokens):
-    return attention_case(rng, range(90, 90 + tokens), 8, 1, 32, 128, HALF.dtype)
-
-
-def run(op, operands, change_launch=lambda launch: launch, **options):
-    arrays = dict(zip(op.operands, packed_inputs(op, operands), strict=True))
-    tokens = len(arrays[op.operands[0]])
-    whole = plan(op, tokens, HALF, arrays["cache"].shape[2] if "cache" in arrays else 0)
-    outputs = [np.empty((tokens, width), np.float32) for width in output_widths(op)]
-    changed = Plan(tuple(map(change_launch, whole.launches)), whole.workspace_bytes)
-    return execute(changed, arrays, outputs, **options)
+    return attention_case(rng, range(90, 90 + tokens), 8, 1, 32, 128, np.float16)
 
 
 @pytest.mark.parametrize(
@@ -53,15 +42,16 @@ def run(op, operands, change_launch=lambda launch: launch, **options):
 )
 def test_a_broken_kernel_is_caught(rng, tmp_path, monkeypatch, case, tokens, file, right, wrong, message):
     op, operands = case(rng, tokens)
-    run(op, operands)
+    emulate(op, operands)
     broken = shutil.copytree(SOURCE_FOLDER, tmp_path / "kernels")
     source, changes = re.subn(right, wrong, (broken / file).read_text())
     assert changes
     (broken / file).write_text(source)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    with pytest.raises(KernelFault, match=message):
-        run(op, operands, source_folder=broken)
-    run(op, operands)  # the machine survives a fault
+    with monkeypatch.context() as patch, pytest.raises(KernelFault, match=message):
+        patch.setattr(device, "SOURCE_FOLDER", broken)
+        emulate(op, operands)
+    emulate(op, operands)  # the machine survives a fault
 
 
 @pytest.mark.parametrize(
@@ -75,31 +65,31 @@ def test_a_broken_kernel_is_caught(rng, tmp_path, monkeypatch, case, tokens, fil
 )
 def test_a_broken_plan_is_caught(rng, change, message):
     with pytest.raises(KernelFault, match=message):
-        run(*linear(rng, 2), change)
+        emulate(*linear(rng, 2), change)
 
 
-@pytest.mark.parametrize("half_type", list(HalfType))
-def test_rounding_agrees_with_numpy(rng, half_type):
+def test_rounding_agrees_with_numpy(rng):
     """A value that is not normed reaches the cache with one rounding: ties, subnormals and overflow."""
-    op, operands = attention_case(rng, range(64), 1, 1, 32, 64, half_type.dtype, value_norm=False)
+    op, operands = attention_case(rng, range(64), 1, 1, 32, 64, np.float16, value_norm=False)
     exponents = rng.integers(-40, 6, operands["value"].shape)
     operands["value"] = np.ldexp(rng.integers(-4096, 4096, exponents.shape), exponents).astype(np.float32)
     with np.errstate(over="ignore"):
-        expected = operands["value"].astype(half_type.dtype)
-    assert emulator.run(op, packed_inputs(op, operands), half_type)[1][1].tobytes() == expected.tobytes()
+        expected = operands["value"].astype(np.float16)
+    assert emulator.run(op, packed_inputs(op, operands))[1][1].tobytes() == expected.tobytes()
 
 
 def test_inputs_may_be_strided(rng):
     op, operands = attention(rng, 2)
     inputs = [np.repeat(array, 2, axis=-1)[..., ::2] for array in packed_inputs(op, operands)]
-    for actual, expected in zip(emulator.run(op, inputs, HALF), reference(op, operands), strict=True):
+    for actual, expected in zip(emulator.run(op, inputs), reference(op, operands), strict=True):
         np.testing.assert_allclose(actual, expected, atol=4e-3)
 
 
-def test_a_cache_of_the_other_half_type_is_refused(rng):
+def test_a_cache_of_another_type_is_refused(rng):
     op, operands = attention(rng, 2)
-    with pytest.raises(TypeError, match="cache as bfloat16"):
-        emulator.run(op, packed_inputs(op, operands), HalfType.BFLOAT16)
+    operands["cache"] = operands["cache"].astype(np.float32)
+    with pytest.raises(TypeError, match="cache as float16, not float32"):
+        emulator.run(op, packed_inputs(op, operands))
 
 
 def test_compiled_kernels_are_kept_on_disk(tmp_path, monkeypatch):

@@ -1,4 +1,3 @@
-import ml_dtypes
 import numpy as np
 import pytest
 from op_reference import linear_case
@@ -19,8 +18,8 @@ def test_quantized_weights_are_not_rounded(device, rng, tokens, first):
     formats = QUANTIZED_FORMATS[first::8]
     columns = 256 + max(formats[0].block, 32)
     op, operands = linear_case(rng, tokens, columns, [37, 16, 50], formats)
-    # Both half types hold these activations exactly, which leaves only float32's error.
-    operands["x"] = operands["x"].astype(ml_dtypes.bfloat16).astype(np.float32)
+    # fp16 holds these activations exactly, which leaves only float32's error.
+    operands["x"] = operands["x"].astype(np.float16).astype(np.float32)
     device.check(op, operands, tolerance=5e-6)
 
 
@@ -45,14 +44,14 @@ def test_float_weights_with_any_row_length(device, rng, tokens, columns):
     ],
     ids=lambda options: "-".join(getattr(value, "name", name) for name, value in options.items()),
 )
-def test_fused_neighbours(fp16_device, rng, tokens, rows, options):
+def test_fused_neighbours(device, rng, tokens, rows, options):
     formats = [Q4, Q8] if options.get("activation") == Activation.GATED else [Q4]
-    fp16_device.check(*linear_case(rng, tokens, 160, [rows] * len(formats), formats, **options))
+    device.check(*linear_case(rng, tokens, 160, [rows] * len(formats), formats, **options))
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 9, 64, 65, 140])
-def test_step_sizes(fp16_device, rng, tokens):
-    fp16_device.check(*linear_case(rng, tokens, 96, [150, 24], [Q4, Q8], input_norm=True))
+def test_step_sizes(device, rng, tokens):
+    device.check(*linear_case(rng, tokens, 96, [150, 24], [Q4, Q8], input_norm=True))
 
 
 REAL_WIDTHS = {
@@ -79,37 +78,37 @@ def test_real_widths(device, rng, tokens, name):
 
 
 @pytest.mark.parametrize("name", ["E2B down", "26B down", "31B gate and up", "31B output"])
-def test_a_tokens_bits_do_not_depend_on_the_step(fp16_device, rng, name):
-    fp16_device.check_step_sizes_agree(*real_case(rng, 8, name))
+def test_a_tokens_bits_do_not_depend_on_the_step(device, rng, name):
+    device.check_step_sizes_agree(*real_case(rng, 8, name))
 
 
 @decode_and_prefill
-def test_rows_far_outside_the_range_of_fp16(fp16_device, rng, tokens):
+def test_rows_far_outside_the_range_of_fp16(device, rng, tokens):
     op, operands = linear_case(rng, tokens, 288, [48], [Q4])
     operands["x"][:3] *= np.float32([[300 * 300], [1e-12], [1e20]])
-    fp16_device.check(op, operands)
+    device.check(op, operands)
 
 
 @decode_and_prefill
-def test_scales_at_the_ends_of_their_range(fp16_device, rng, tokens):
+def test_scales_at_the_ends_of_their_range(device, rng, tokens):
     op, operands = linear_case(rng, tokens, 64, [16, 16], [Q4, Q8])
     for name, scale in (("matrix0", 6e-8), ("matrix1", 65504)):
         rows = operands[name].read(0, 16)
         scales = np.full_like(rows.scales, scale)
         operands[name] = Matrix.from_rows(Rows(Encoding(rows.encoding.format), rows.codes, scales))
-    fp16_device.check(op, operands)
+    device.check(op, operands)
 
 
 @decode_and_prefill
-def test_a_bad_token_spoils_only_itself(fp16_device, rng, tokens):
+def test_a_bad_token_spoils_only_itself(device, rng, tokens):
     op, operands = linear_case(rng, tokens, 160, [48], [Q4], input_norm=True)
-    (clean,) = fp16_device.run(op, operands)
+    (clean,) = device.run(op, operands)
     operands["x"][0], operands["x"][1, 5] = 0, np.nan
-    (y,) = fp16_device.run(op, operands)
+    (y,) = device.run(op, operands)
     assert not y[0].any() and np.isnan(y[1]).all()
     np.testing.assert_array_equal(y[2:], clean[2:])
 
 
-def test_no_tokens(fp16_device, rng):
-    outputs = fp16_device.run(*linear_case(rng, 0, 64, [48, 16], [Q4, Q4]))
+def test_no_tokens(device, rng):
+    outputs = device.run(*linear_case(rng, 0, 64, [48, 16], [Q4, Q4]))
     assert [y.shape for y in outputs] == [(0, 48), (0, 16)]

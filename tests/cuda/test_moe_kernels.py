@@ -3,8 +3,7 @@ import pytest
 from op_reference import moe_case, packed_inputs, reference
 
 from g4export.packing.encoding import BFLOAT16, INT4, INT8, Format, Kind
-from g4export.plugins.cuda.launch import HalfType
-from g4export.plugins.cuda.plans import plan
+from g4export.plugins.cuda.plans import plan_op
 from g4export.plugins.emulator.device import execute
 
 MIXED = [INT4.format, INT8.format]
@@ -24,45 +23,45 @@ def test_mixed_bank(device, rng, tokens, options):
 
 
 @decode_and_prefill
-def test_floats_offsets_and_codebooks_in_one_bank(fp16_device, rng, tokens):
+def test_floats_offsets_and_codebooks_in_one_bank(device, rng, tokens):
     formats = [BFLOAT16.format, Format(Kind.INT4, 16, codebook=True), Format(Kind.INT8, 128, offsets=True)]
-    check(fp16_device, *moe_case(rng, tokens, 256, 128, 5, 3, formats))
+    check(device, *moe_case(rng, tokens, 256, 128, 5, 3, formats))
 
 
 @pytest.mark.parametrize("tokens", [2, 9])
-def test_real_width(fp16_device, rng, tokens):
-    check(fp16_device, *moe_case(rng, tokens, 2816, 704, 2, 2, MIXED, **FUSED))
+def test_real_width(device, rng, tokens):
+    check(device, *moe_case(rng, tokens, 2816, 704, 2, 2, MIXED, **FUSED))
 
 
 @decode_and_prefill
-def test_eight_of_128_experts_with_ties(fp16_device, rng, tokens):
+def test_eight_of_128_experts_with_ties(device, rng, tokens):
     op, operands = moe_case(rng, tokens, 32, 32, 128, 8, MIXED)
     operands["router_logits"] = np.round(operands["router_logits"])
     operands["router_logits"][0] = np.where(np.arange(128) % 2, 0.0, -0.0)
     operands["router_logits"][1] -= 1000
-    check(fp16_device, op, operands)
+    check(device, op, operands)
 
 
 @pytest.mark.parametrize("tokens", [8, 129])
-def test_every_token_on_the_same_experts(fp16_device, rng, tokens):
+def test_every_token_on_the_same_experts(device, rng, tokens):
     op, operands = moe_case(rng, tokens, 64, 32, 5, 2, MIXED)
     operands["router_logits"][:, [1, 4]] += 20
-    check(fp16_device, op, operands)
+    check(device, op, operands)
 
 
 @decode_and_prefill
-def test_gate_and_up_near_300(fp16_device, rng, tokens):
+def test_gate_and_up_near_300(device, rng, tokens):
     op, operands = moe_case(rng, tokens, 160, 96, 4, 2, MIXED)
     operands["x"] *= 300
-    check(fp16_device, op, operands)
+    check(device, op, operands)
 
 
 @decode_and_prefill
-def test_logits_that_are_not_numbers_spoil_only_their_token(fp16_device, rng, tokens):
+def test_logits_that_are_not_numbers_spoil_only_their_token(device, rng, tokens):
     op, operands = moe_case(rng, tokens, 64, 32, 6, 2, MIXED)
-    (clean,) = fp16_device.run(op, operands)
+    (clean,) = device.run(op, operands)
     operands["router_logits"][0] = np.uint32(0xFFFFFFFF).view(np.float32)
-    (y,) = fp16_device.run(op, operands)
+    (y,) = device.run(op, operands)
     assert np.isnan(y[0]).all()
     np.testing.assert_array_equal(y[1:], clean[1:])
 
@@ -78,10 +77,10 @@ def test_the_table_may_point_before_the_bank(rng, tokens):
     memory = np.concatenate([arrays["bank"], np.zeros(4, np.int32)])
     arrays |= {"elsewhere": memory[:-4], "bank": memory[-4:], "table": arrays["table"] - memory[:-4].nbytes}
     y = np.empty((tokens, 64), np.float32)
-    execute(plan(op, tokens, HalfType.FLOAT16), arrays, [y])
+    execute(plan_op(op, tokens), arrays, [y])
     (expected,) = reference(op, operands)
     np.testing.assert_allclose(y, expected, atol=5 * 2**-11 * np.abs(expected).max())
 
 
-def test_no_tokens(fp16_device, rng):
-    assert fp16_device.run(*moe_case(rng, 0, 64, 32, 4, 2, MIXED))[0].shape == (0, 64)
+def test_no_tokens(device, rng):
+    assert device.run(*moe_case(rng, 0, 64, 32, 4, 2, MIXED))[0].shape == (0, 64)

@@ -3,10 +3,10 @@ import pytest
 from g4export.errors import TargetError
 from g4export.packing.encoding import INT4, INT8, Format, Kind
 from g4export.plugins.cuda import compiler
-from g4export.plugins.cuda.launch import SOURCE_FOLDER, HalfType, Kernel
-from g4export.plugins.cuda.plans import requirements
+from g4export.plugins.cuda.launch import SOURCE_FOLDER, Kernel
+from g4export.plugins.cuda.top_plan import plan_top
 from g4export.plugins.ops import QuantLinear, QuantMoE, SharedKVAttention
-from tests.cuda.compiled_code import ARCHS, CompiledCode, find_disassembler
+from tests.cuda.compiled_code import ARCHS, CompiledCode, find_disassembler, kernels_of
 
 _HEADS = {"heads": 8, "kv_heads": 1, "rotary_pairs": 64, "window": 0, "scale": 1.0}
 _WITH_EVERYTHING = Format(Kind.INT4, 16, offsets=True, codebook=True)
@@ -29,14 +29,14 @@ def nvrtc():
 def test_every_kernel_compiles_without_spills(arch):
     if arch > 90 and compiler.nvrtc_version() < (13, 0):
         pytest.skip("needs NVRTC 13")
-    kernels = {kernel for op in OPS for half in HalfType for kernel in requirements(op, 9, half, 4096)[0]}
+    kernels = plan_top(4096, 1).kernels.union(*map(kernels_of, OPS))
     assert {kernel.path for kernel in kernels} == set(SOURCE_FOLDER.glob("*.cu"))
     assert [str(kernel) for kernel in kernels if CompiledCode.of(kernel, arch).spilled_bytes] == []
 
 
 @pytest.mark.skipif(not find_disassembler(), reason="needs the nvidia-cuda-nvdisasm package")
 def test_products_and_attention_use_wide_loads_and_tensor_cores():
-    for kernel in {kernel for op in OPS[:3] for kernel in requirements(op, 9, HalfType.BFLOAT16, 4096)[0]}:
+    for kernel in {kernel for op in OPS[:3] for kernel in kernels_of(op)}:
         if kernel.name in ("linear", "experts", "attend"):
             assert all(CompiledCode.of(kernel, 87).count_instructions())
 

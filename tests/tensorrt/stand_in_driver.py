@@ -84,7 +84,7 @@ class StandInDriver:
             if "use_counts" in operands:  # first, since a table's view runs on over the counts
                 operands = {"use_counts": operands["use_counts"]} | operands
             outputs = list(map(self.bytes_at, addresses.outputs))
-            execute(plan, operands, outputs, source_folder=plan.launches[0].kernel.path.parent)
+            execute(plan, operands, outputs)
 
         @wraps(real_run)
         def run(launcher_, plan, addresses, stream):

@@ -1,15 +1,12 @@
-"""The plugins in the real registry, and the search for the best logits."""
+"""The plugins in the real registry."""
 
 import numpy as np
 import pytest
 from op_reference import attention_case, linear_case, moe_case
 
 from g4export.packing.encoding import INT4, INT8
-from g4export.plugins.cuda.compiler import compile_with_log
-from g4export.plugins.emulator.device import execute
 from g4export.plugins.ops import Activation, parse
-from g4export.plugins.tensorrt import plugins, top
-from tests.cuda.compiled_code import ARCHS
+from g4export.plugins.tensorrt import plugins
 from tests.tensorrt.stand_in_engines import create_plugin, describe
 
 _RNG, _FORMATS = np.random.default_rng(0), [INT4.format, INT8.format]
@@ -43,21 +40,3 @@ def test_a_converted_cache_is_refused(trt):
     plugin, _ = create_plugin(trt, "SharedKVAttention", _OPS[2].attributes())
     caches = [[None, describe(trt, np.empty((2, 2, 16, 32), dtype))] for dtype in (np.float16, np.float32)]
     assert [plugin.supports_format_combination(1, tensors, 9) for tensors in caches] == [True, False]
-
-
-@pytest.mark.parametrize(("size", "count"), [(1, 1), (200, 200), (1025, 64), (5000, 256), (262144, 2)])
-def test_the_best_logits_in_order_with_ties(size, count):
-    rng = np.random.default_rng(size)
-    logits = rng.integers(-300, 3, size).astype(np.float32) * rng.choice(np.float32([1, 0.5, -0.0]), size)
-    logits[rng.integers(0, size, 3)] = -np.inf, np.inf, np.nan
-    values, ids, plan = np.empty(count, np.float32), np.empty(count, np.int32), top.plan_top(size, count)
-    execute(plan, {"logits": logits}, [values, ids], source_folder=top.SOURCE_FOLDER)
-    expected = np.lexsort((-logits, ~np.isnan(logits)))[:count]
-    np.testing.assert_array_equal(ids, expected)
-    np.testing.assert_array_equal(values, logits[expected])
-
-
-@pytest.mark.parametrize("arch", ARCHS)
-def test_the_search_compiles_without_spills(arch):
-    pytest.importorskip("cuda.bindings")
-    assert " 0 bytes stack frame, 0 bytes spill stores" in compile_with_log(top.kernel(), arch)[1]

@@ -1,1 +1,1 @@
-"""The custom ops in CUDA: kernels, pure launch plans, a compiler and a launcher."""
+"""The custom ops and the search for the best logits in CUDA: kernels, plans, a compiler and a launcher."""

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 from g4export.errors import TargetError
 from g4export.plugins.cuda.launch import (
     DECODE_TOKENS,
     WARP,
-    HalfType,
     Kernel,
     Launch,
     Operand,
@@ -25,7 +25,9 @@ from g4export.plugins.ops import SharedKVAttention
 
 _TILE_KEYS = 32
 _TEAM_ROWS = 16
+_KEY_PADDING_BYTES = 16
 _ROW_BYTES = 16
+_SCORES_BYTES = 4 * _TEAM_ROWS * _TILE_KEYS  # of a warp
 _MAX_WARPS = 12
 _MAX_HEAD_DIM = 512
 _WANTED_BLOCKS = 128
@@ -34,43 +36,64 @@ _MAX_SPLITS = 64
 _PREFILL_RUN = 32
 
 
-def plan_attention(op: SharedKVAttention, tokens: int, half_type: HalfType, capacity: int) -> Plan:
+@dataclass(frozen=True)
+class _Blocks:
+    """How the rows of one KV head, a row for each query head of each token, are cut into blocks."""
+
+    count: int
+    teams: int  # in a block
+    team_warps: int
+
+    @classmethod
+    def of(cls, op: SharedKVAttention, tokens: int) -> _Blocks:
+        team_warps = op.head_dim // _slice(op.head_dim)
+        all_teams = ceil_div(tokens * op.heads // op.kv_heads, _TEAM_ROWS)
+        count = ceil_div(all_teams, _MAX_WARPS // team_warps)
+        fetching_warps = min(4, op.head_dim // 64)  # teams with no rows still help to fetch the cache
+        return cls(count, max(ceil_div(all_teams, count), fetching_warps // team_warps), team_warps)
+
+    @property
+    def warps(self) -> int:
+        return self.teams * self.team_warps
+
+    def shared_bytes(self, head_dim: int) -> int:
+        """A tile of keys and one of values, each warp's scores, and what each row can see."""
+        tile_bytes = _TILE_KEYS * (2 * head_dim + _KEY_PADDING_BYTES)
+        return 2 * tile_bytes + self.warps * _SCORES_BYTES + self.teams * _TEAM_ROWS * _ROW_BYTES
+
+
+def plan_attention(op: SharedKVAttention, tokens: int, capacity: int) -> Plan:
     """Rotate and write the cache, attend, and merge the splits if there are several."""
-    if capacity < 1:
-        raise ValueError("a plan for attention needs the cache's capacity")
-    slice_ = _slice(op.head_dim)
-    team = op.head_dim // slice_
-    all_teams = ceil_div(tokens * op.heads // op.kv_heads, _TEAM_ROWS)
-    row_blocks = ceil_div(all_teams, _MAX_WARPS // team)
-    # Teams with no rows still help to fetch the cache.
-    warps = team * max(ceil_div(all_teams, row_blocks), min(4, op.head_dim // 64) // team)
+    assert capacity > 0
+    blocks = _Blocks.of(op, tokens)
+    if tokens <= DECODE_TOKENS:  # a key's split must depend on its position alone
+        run, wanted_splits = 1, _WANTED_BLOCKS // op.kv_heads
+    else:
+        run, wanted_splits = _PREFILL_RUN, _WANTED_BLOCKS // (op.kv_heads * blocks.count)
+    most_tiles = ceil_div(op.window + _TILE_KEYS if op.window else capacity, _TILE_KEYS)
+    # Splits beyond the live length end at once.
+    splits = clamp(min(wanted_splits, most_tiles // run), 1, _MAX_SPLITS)
 
-    # For decode, a key's split depends on its position alone. Splits beyond the live length end at once.
-    reach = ceil_div(op.window + _TILE_KEYS if op.window else capacity, _TILE_KEYS)
-    run, blocks = (1, op.kv_heads) if tokens <= DECODE_TOKENS else (_PREFILL_RUN, op.kv_heads * row_blocks)
-    splits = clamp(min(_WANTED_BLOCKS // blocks, reach // run), 1, _MAX_SPLITS)
-
-    workspace = Workspace()
-    rows = tokens * op.heads
+    workspace, rows = Workspace(), tokens * op.heads
     queries = workspace.take(2 * rows * op.head_dim)
-    results: tuple[Pointer, Pointer] = (Output(0), None)
+    y: Pointer = Output(0)
+    softmaxes: Pointer = None
     if splits > 1:
-        results = (workspace.take(4 * rows * splits * op.head_dim), workspace.take(8 * rows * splits))
+        y, softmaxes = workspace.take(4 * rows * splits * op.head_dim), workspace.take(8 * rows * splits)
 
-    bfloat16 = half_type is HalfType.BFLOAT16
     inputs = (queries, Operand("cache"), Operand("positions"), Operand("horizons"))
     sizes = (tokens, op.heads, capacity, op.window, op.scale * math.log2(math.e), run)
-    tile_bytes, scores_bytes = _TILE_KEYS * (2 * op.head_dim + 16), _TEAM_ROWS * _TILE_KEYS * 4
-    shared_bytes = 2 * tile_bytes + warps * scores_bytes + warps // team * _TEAM_ROWS * _ROW_BYTES
-    attend = Kernel.of("attend", BF16=bfloat16, HEAD_DIM=op.head_dim, SLICE=slice_)
-    grid = (row_blocks, splits, op.kv_heads)
-    launches = [
-        _rotate(op, tokens, bfloat16, capacity, queries),
-        Launch(attend, grid, warps * WARP, shared_bytes, (*inputs, *sizes, *results)),
-    ]
+    attend = Launch(
+        Kernel.of("attend", HEAD_DIM=op.head_dim, SLICE=_slice(op.head_dim)),
+        grid=(blocks.count, splits, op.kv_heads),
+        threads=blocks.warps * WARP,
+        shared_bytes=blocks.shared_bytes(op.head_dim),
+        arguments=(*inputs, *sizes, y, softmaxes),
+    )
+    launches = [_rotate(op, tokens, capacity, queries), attend]
     if splits > 1:
         threads = round_up(op.head_dim // 4, WARP)
-        arguments = (*results, splits, op.head_dim, Output(0))
+        arguments = (y, softmaxes, splits, op.head_dim, Output(0))
         launches.append(Launch(Kernel.of("merge_splits"), (rows, 1, 1), threads, 4 * splits, arguments))
     return Plan(tuple(launches), workspace.nbytes)
 
@@ -86,7 +109,7 @@ def _slice(head_dim: int) -> int:
     )
 
 
-def _rotate(op: SharedKVAttention, tokens: int, bfloat16: bool, capacity: int, queries: Scratch) -> Launch:
+def _rotate(op: SharedKVAttention, tokens: int, capacity: int, queries: Scratch) -> Launch:
     written = [Operand(name) if op.owner else None for name in ("key", "key_norm", "value")]
     arguments = (
         *(Operand("query"), Operand("query_norm"), *written, int(op.value_norm)),
@@ -95,4 +118,4 @@ def _rotate(op: SharedKVAttention, tokens: int, bfloat16: bool, capacity: int, q
     )
     grid = (tokens, op.heads + (2 * op.kv_heads if op.owner else 0), 1)
     threads = round_up(op.head_dim // 2, WARP)
-    return Launch(Kernel.of("rotate_heads", BF16=bfloat16), grid, threads, 4 * WARP, arguments)
+    return Launch(Kernel.of("rotate_heads"), grid, threads, 4 * WARP, arguments)

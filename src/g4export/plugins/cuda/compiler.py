@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from g4export.errors import TargetError
-from g4export.plugins.cuda.launch import SOURCE_FOLDER, Kernel
+from g4export.plugins.cuda.launch import OLDEST_ARCH, SOURCE_FOLDER, Kernel
 
 # NVRTC 12 takes a generic lambda for host code unless told otherwise.
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--fmad=false", "--ptxas-options=-v")
@@ -20,7 +20,7 @@ def compile_kernel(kernel: Kernel, arch: int, cache_folder: Path | None = None) 
     """The cubin for compute capability `arch` (87 for sm_87), kept in `cache_folder` if there is one."""
     if cache_folder is None:
         return compile_with_log(kernel, arch)[0]
-    identity = repr((kernel, arch, _OPTIONS, nvrtc_version(), source_digest()))
+    identity = repr((kernel, arch, _OPTIONS, nvrtc_version(), _source_digest()))
     path = cache_folder / f"{kernel.name}-{hashlib.sha256(identity.encode()).hexdigest()[:24]}.cubin"
     if not path.exists():
         cubin = compile_with_log(kernel, arch)[0]
@@ -35,11 +35,11 @@ def compile_kernel(kernel: Kernel, arch: int, cache_folder: Path | None = None) 
 def compile_with_log(kernel: Kernel, arch: int) -> tuple[bytes, str]:
     """The cubin, and the assembler's account of its registers and spills."""
     nvrtc = _nvrtc()
-    supported = [number for number in _checked(nvrtc.nvrtcGetSupportedArchs()) if number >= 80]
+    supported = [number for number in _checked(nvrtc.nvrtcGetSupportedArchs()) if number >= OLDEST_ARCH]
     if arch not in supported:
         raise TargetError(
-            f"The CUDA kernels cannot be compiled for sm_{arch}: they need sm_80 or later, and this NVRTC "
-            f"knows {', '.join(f'sm_{number}' for number in supported)}. "
+            f"The CUDA kernels cannot be compiled for sm_{arch}: they need sm_{OLDEST_ARCH} or later, and "
+            f"this NVRTC knows {', '.join(f'sm_{number}' for number in supported)}. "
             "For a newer GPU upgrade NVRTC; for an older one use --target tensorrt-rtx or cuda."
         )
     headers = sorted(SOURCE_FOLDER.glob("*.cuh"))
@@ -66,7 +66,7 @@ def compile_with_log(kernel: Kernel, arch: int) -> tuple[bytes, str]:
 
 
 @cache
-def source_digest() -> str:
+def _source_digest() -> str:
     """Changes whenever any kernel's source does."""
     sources = sorted(SOURCE_FOLDER.glob("*.cu*"))
     return hashlib.sha256(b"\0".join(source.read_bytes() for source in sources)).hexdigest()

@@ -8,28 +8,22 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
-import ml_dtypes
-import numpy as np
-
 SOURCE_FOLDER = Path(__file__).parent / "kernels"
 # Every operand, output and workspace must start on a multiple of this.
 ALIGNMENT = 16
 # The most dynamic shared memory that a plan asks for: a block's limit on sm_86, sm_89 and sm_120.
 MAX_SHARED_BYTES = 99 * 1024
+OLDEST_ARCH = 80  # the first with `cp.async` and the `mma` that the kernels use
 WARP = 32
 # Steps of up to this many tokens give each token the same bits.
 DECODE_TOKENS = 8
+_SCRATCH_ALIGNMENT = 256
 
 
-class HalfType(str, Enum):
-    """The type of the KV cache and of tensor-core operands."""
+class HalfType(Enum):
+    """Only for `plans.plan`."""
 
     FLOAT16 = "float16"
-    BFLOAT16 = "bfloat16"
-
-    @property
-    def dtype(self) -> np.dtype:
-        return np.dtype(np.float16 if self is HalfType.FLOAT16 else ml_dtypes.bfloat16)
 
 
 @dataclass(frozen=True, order=True)
@@ -124,6 +118,10 @@ class Plan:
     launches: tuple[Launch, ...] = ()
     workspace_bytes: int = 0
 
+    @property
+    def kernels(self) -> set[Kernel]:
+        return {launch.kernel for launch in self.launches}
+
 
 class Workspace:
     """Lays out a plan's scratch buffers."""
@@ -133,7 +131,7 @@ class Workspace:
 
     def take(self, nbytes: int) -> Scratch:
         buffer = Scratch(self.nbytes)
-        self.nbytes += round_up(nbytes, 256)
+        self.nbytes += round_up(nbytes, _SCRATCH_ALIGNMENT)
         return buffer
 
 

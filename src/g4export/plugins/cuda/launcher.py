@@ -15,15 +15,14 @@ from g4export.plugins.cuda.launch import MAX_SHARED_BYTES, Addresses, Kernel, Pl
 
 
 class Launcher:
-    """Holds loaded kernels. The CUDA context that is current in `load` must be current in `run` too."""
+    """Holds kernels for the life of the process. `load` and `run` need the same current CUDA context."""
 
-    def __init__(self, arch: int, cache_folder: Path | None = None) -> None:
+    def __init__(self, arch: int, cache_folder: Path | None) -> None:
         from cuda.bindings import driver
 
         self._driver = driver
         self._arch = arch
         self._cache_folder = cache_folder
-        self._modules: list[Any] = []
         self._functions: dict[Kernel, Any] = {}
 
     def load(self, kernels: Iterable[Kernel]) -> None:
@@ -35,7 +34,6 @@ class Launcher:
         for kernel, cubin in zip(missing, cubins, strict=True):
             image = np.frombuffer(cubin, np.uint8)
             (module,) = _checked(driver.cuModuleLoadData(image.ctypes.data), kernel)
-            self._modules.append(module)
             (function,) = _checked(driver.cuModuleGetFunction(module, kernel.name.encode()), kernel)
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(driver.cuFuncSetAttribute(function, limit, MAX_SHARED_BYTES), kernel)
@@ -45,17 +43,13 @@ class Launcher:
         """Queues the plan's launches. It allocates nothing on the device and never waits."""
         driver = self._driver
         for launch in plan.launches:
+            # The driver takes a pointer to each argument, and copies the values before it returns.
             words = np.array([addresses.word(argument) for argument in launch.arguments], np.uint64)
             pointers = np.array([words.ctypes.data + 8 * index for index in range(len(words))], np.uint64)
             shape = (*launch.grid, launch.threads, 1, 1, launch.shared_bytes)
             function = self._functions[launch.kernel]
             result = driver.cuLaunchKernel(function, *shape, driver.CUstream(stream), pointers.ctypes.data, 0)
             _checked(result, launch.kernel)
-
-    def close(self) -> None:
-        self._functions.clear()
-        while self._modules:
-            self._driver.cuModuleUnload(self._modules.pop())
 
     def _compile(self, kernel: Kernel) -> bytes:
         return compile_kernel(kernel, self._arch, self._cache_folder)

@@ -9,7 +9,6 @@ from g4export.plugins.cuda.launch import (
     USE_COUNTS,
     WARP,
     Argument,
-    HalfType,
     Kernel,
     Launch,
     Operand,
@@ -24,12 +23,12 @@ from g4export.plugins.cuda.tiling import CHUNK_COLUMNS, PREFILL_TOKENS, Shape, t
 from g4export.plugins.ops import Activation, QuantLinear, QuantMoE
 
 _MAX_MATRICES = 3
-_GROUP_BYTES = 16
+_GROUP_BYTES = 16  # Group of kernels/routes.cuh
 
 
-def plan_linear(op: QuantLinear, tokens: int, half_type: HalfType) -> Plan:
+def plan_linear(op: QuantLinear, tokens: int) -> Plan:
     """Decode is one launch, or two with an output norm, which needs every block's rows."""
-    steps = _Steps(op, tokens, half_type)
+    steps = _Steps(op, tokens)
     widths = op.output_widths
     shape = Shape(
         steps.formats,
@@ -40,7 +39,7 @@ def plan_linear(op: QuantLinear, tokens: int, half_type: HalfType) -> Plan:
         # The launch that norms the output adds up splits for nothing, if they are plain sums.
         may_split=op.output_norm and op.activation == Activation.NONE and not op.input_norm,
     )
-    tiling = tile(shape, tokens, half_type)
+    tiling = tile(shape, tokens)
     source = steps.source(Operand("x"), steps.operand("input_norm"), tokens, op.columns)
 
     outputs: list[Pointer] = [Output(index) for index in range(len(widths))]
@@ -61,14 +60,14 @@ def plan_linear(op: QuantLinear, tokens: int, half_type: HalfType) -> Plan:
     return steps.plan()
 
 
-def plan_moe(op: QuantMoE, tokens: int, half_type: HalfType) -> Plan:
+def plan_moe(op: QuantMoE, tokens: int) -> Plan:
     """Route, gate and up, down, sum. Grids cover the most groups that any routing could make."""
     if op.experts_used > WARP:
         raise TargetError(
             f"The CUDA kernels choose at most {WARP} experts a token, not {op.experts_used}. "
             "Use another --target."
         )
-    steps = _Steps(op, tokens, half_type)
+    steps = _Steps(op, tokens)
     take = steps.workspace.take
     pairs = tokens * op.experts_used
     busy_experts = min(pairs, op.experts)
@@ -85,7 +84,7 @@ def plan_moe(op: QuantMoE, tokens: int, half_type: HalfType) -> Plan:
 
     def multiply(source: tuple[Argument, ...], columns: int, rows: int, gated: bool) -> Pointer:
         shape = Shape(steps.formats, columns, (rows,), gated, max_groups, routed=True)
-        tiling = tile(shape, tokens, half_type)
+        tiling = tile(shape, tokens)
         y = take(4 * pairs * rows)
         experts = (groups, members, op.experts_used, Operand("bank"), Operand("table"))
         grid = (shape.row_blocks(tiling.tiles), max_groups, 1)
@@ -102,10 +101,9 @@ def plan_moe(op: QuantMoE, tokens: int, half_type: HalfType) -> Plan:
 class _Steps:
     """Collects a plan, and knows the launches on either side of a product."""
 
-    def __init__(self, op: QuantLinear | QuantMoE, tokens: int, half_type: HalfType) -> None:
+    def __init__(self, op: QuantLinear | QuantMoE, tokens: int) -> None:
         self._op = op
         self._tokens = tokens
-        self._half_type = half_type
         self.formats = tuple(Format.from_word(word) for word in op.formats)
         self.workspace = Workspace()
         self.launches: list[Launch] = []
@@ -120,7 +118,7 @@ class _Steps:
             return (x, norm, None, None, *sizes)
         padded = round_up(columns, CHUNK_COLUMNS)
         staged = (self.workspace.take(2 * rows * padded), self.workspace.take(4 * rows))
-        kernel = Kernel.of("stage_rows", BF16=self._half_type is HalfType.BFLOAT16)
+        kernel = Kernel.of("stage_rows")
         threads = min(256, padded // 4)
         self.launches.append(Launch(kernel, (rows, 1, 1), threads, 8 * WARP, (x, norm, *staged, *sizes)))
         return (None, None, *staged, *sizes)

@@ -16,7 +16,6 @@ from g4export.plugins.cuda.launch import (
     MAX_SHARED_BYTES,
     WARP,
     Argument,
-    HalfType,
     Kernel,
     Launch,
     ceil_div,
@@ -29,8 +28,9 @@ _DECODE_BLOCKS = 256
 _PREFILL_BLOCKS = 128
 _MAX_SPLITS = 8
 _SPLIT_COLUMNS = 1024  # the least that pays for a split's partial sums
-_STAGED_CHUNK_BYTES = 320
-_TOKEN_TABLE_BYTES = 8 * PREFILL_TOKENS
+_STAGED_CHUNK_BYTES = 320  # StagedChunk of decode.cuh
+_TOKEN_TABLE_BYTES = 8 * PREFILL_TOKENS  # TokenTable of prefill.cuh
+_WARP_TILES = 2  # in prefill
 _HALF_SHARED_BYTES = 49 * 1024  # two such blocks fit a multiprocessor of any GPU
 
 
@@ -44,12 +44,14 @@ class Shape:
     may_split: bool = False
     routed: bool = False  # whether the groups are experts
 
-    @property
-    def kernel_name(self) -> str:
-        return "experts" if self.routed else "linear"
+    def kernel(self, **defines: int) -> Kernel:
+        return Kernel.of(
+            "experts" if self.routed else "linear", FORMATS=_format_mask(self.formats), **defines
+        )
 
     @property
     def sides(self) -> int:
+        """The matrices behind each output."""
         return 2 if self.gated else 1
 
     @property
@@ -57,6 +59,7 @@ class Shape:
         return self.sides * self.row_blocks(1)
 
     def row_blocks(self, tiles: int) -> int:
+        """The blocks that cover every output, if each takes this many tiles."""
         return sum(ceil_div(rows, tiles * TILE_ROWS) for rows in self.rows)
 
     def fetch_bytes(self, columns: int) -> int:
@@ -79,26 +82,23 @@ class Tiling:
         return Launch(self.kernel, grid, self.warps * WARP, self.shared_bytes, tuple(arguments))
 
 
-def tile(shape: Shape, tokens: int, half_type: HalfType) -> Tiling:
-    defines = {"BF16": half_type is HalfType.BFLOAT16, "FORMATS": format_mask(shape.formats)}
-    if tokens <= DECODE_TOKENS:
-        return _tile_decode(shape, tokens, defines)
-    return _tile_prefill(shape, defines)
+def tile(shape: Shape, tokens: int) -> Tiling:
+    return _tile_decode(shape, tokens) if tokens <= DECODE_TOKENS else _tile_prefill(shape)
 
 
-def format_mask(formats: Iterable[Format]) -> int:
+def _format_mask(formats: Iterable[Format]) -> int:
     """FORMATS of kernels/packed.cuh."""
 
     def bit(format_: Format) -> int:
         if not format_.quantized:
             return format_.kind
-        family = (format_.kind is Kind.INT4) + format_.codebook
+        family = (format_.kind is Kind.INT4) + format_.codebook  # INT8, INT4, or INT4 with a codebook
         return 3 + 8 * family + 2 * BLOCK_SIZES.index(format_.block) + format_.offsets
 
     return sum({1 << bit(format_) for format_ in formats})
 
 
-def _tile_decode(shape: Shape, tokens: int, defines: dict[str, int]) -> Tiling:
+def _tile_decode(shape: Shape, tokens: int) -> Tiling:
     # Warps and splits set the order of a token's additions, so they ignore tokens and groups.
     fetch_bytes = shape.fetch_bytes(CHUNK_COLUMNS)
     stages = 3 if fetch_bytes < 4096 else 2
@@ -116,27 +116,25 @@ def _tile_decode(shape: Shape, tokens: int, defines: dict[str, int]) -> Tiling:
     sums_bytes = shape.sides * ceil_div(tokens, 2) * 2 * TILE_ROWS * 4
     most_tiles = min(8 // shape.sides, (_HALF_SHARED_BYTES // warps - input_bytes) // sums_bytes)
     tiles = clamp(shape.row_blocks(1) * splits * shape.groups // blocks, 1, most_tiles)
-    kernel = Kernel.of(shape.kernel_name, PREFILL=0, STAGES=stages, FETCH_BYTES=fetch_bytes, **defines)
+    kernel = shape.kernel(PREFILL=0, STAGES=stages, FETCH_BYTES=fetch_bytes)
     return Tiling(kernel, warps, tiles, splits, warps * (input_bytes + tiles * sums_bytes))
 
 
-def _tile_prefill(shape: Shape, defines: dict[str, int]) -> Tiling:
+def _tile_prefill(shape: Shape) -> Tiling:
     depth = max(64, *(format_.block for format_ in shape.formats))
     fetch_bytes = shape.fetch_bytes(depth)
 
     def stage_bytes(warps: int) -> int:
-        return PREFILL_TOKENS * depth * 2 + warps * 2 * fetch_bytes
+        return PREFILL_TOKENS * depth * 2 + warps * _WARP_TILES * fetch_bytes
 
     stages = 3 if _TOKEN_TABLE_BYTES + 3 * stage_bytes(4) <= _HALF_SHARED_BYTES else 2
 
     def shared_bytes(warps: int) -> int:
-        results_bytes = PREFILL_TOKENS * (warps * 2 * TILE_ROWS + 4) * 4
+        results_bytes = PREFILL_TOKENS * (warps * _WARP_TILES * TILE_ROWS + 4) * 4
         return _TOKEN_TABLE_BYTES + max(stages * stage_bytes(warps), results_bytes)
 
     warps = 4 if shape.matrix_tiles > 4 and shared_bytes(4) <= MAX_SHARED_BYTES else 2
-    tiles = 2 * warps // shape.sides
-    kernel = Kernel.of(
-        shape.kernel_name, PREFILL=1, STAGES=stages, FETCH_BYTES=fetch_bytes, DEPTH=depth, **defines
-    )
+    tiles = _WARP_TILES * warps // shape.sides
+    kernel = shape.kernel(PREFILL=1, STAGES=stages, FETCH_BYTES=fetch_bytes, DEPTH=depth)
     splits = shape.splits(_PREFILL_BLOCKS // (shape.groups * shape.row_blocks(tiles)))
     return Tiling(kernel, warps, tiles, splits, shared_bytes(warps))

@@ -6,7 +6,6 @@ import ctypes
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -41,6 +40,8 @@ class Reads:
 
 
 class _Buffer(ctypes.Structure):
+    """Buffer of machine/machine.h."""
+
     _fields_ = (
         ("name", ctypes.c_char_p),
         ("start", ctypes.c_void_p),
@@ -53,6 +54,8 @@ class _Buffer(ctypes.Structure):
 
 
 class _Launch(ctypes.Structure):
+    """Launch of machine/machine.h."""
+
     _fields_ = (
         ("run_thread", ctypes.c_void_p),
         ("grid", ctypes.c_uint * 3),
@@ -71,7 +74,6 @@ def execute(
     outputs: Sequence[np.ndarray],
     *,
     count_reads: bool = False,
-    source_folder: Path = SOURCE_FOLDER,
 ) -> dict[str, Reads]:
     """Runs the plan on contiguous, aligned arrays. Kernels may write to no operand but a cache or counts.
 
@@ -95,7 +97,7 @@ def execute(
         workspace.ctypes.data,
     )
     for launch in plan.launches:
-        _run_launch(launch, addresses, buffers, source_folder)
+        _run_launch(launch, addresses, buffers)
     return {
         name: Reads(_SECTOR_BYTES * int(np.count_nonzero(sectors)), buffer.loaded_bytes, buffer.copied_bytes)
         for buffer, (name, sectors) in zip(buffers, readers.items(), strict=False)
@@ -113,14 +115,12 @@ def check_limits(launch: Launch) -> None:
         )
 
 
-def _run_launch(
-    launch: Launch, addresses: Addresses, buffers: ctypes.Array[_Buffer], source_folder: Path
-) -> None:
+def _run_launch(launch: Launch, addresses: Addresses, buffers: ctypes.Array[_Buffer]) -> None:
     check_limits(launch)
     kinds = "".join({int: "i", float: "f"}.get(type(argument), "p") for argument in launch.arguments)
     words = (ctypes.c_uint64 * len(kinds))(*map(addresses.word, launch.arguments))
     with _MACHINE_LOCK:
-        entry = ctypes.cast(load_kernel(launch.kernel, source_folder).run_thread, ctypes.c_void_p)
+        entry = ctypes.cast(load_kernel(launch.kernel, SOURCE_FOLDER).run_thread, ctypes.c_void_p)
         shape = (launch.grid, launch.threads, launch.shared_bytes)
         run_launch = load_machine().run_launch
         run_launch.restype = ctypes.c_char_p

@@ -19,14 +19,14 @@ import numpy as np
 
 from g4export.errors import TargetError
 from g4export.plugins.cuda import plans
-from g4export.plugins.cuda.launch import USE_COUNTS, Addresses, HalfType, Plan
+from g4export.plugins.cuda.launch import USE_COUNTS, Addresses, Plan
 from g4export.plugins.cuda.launcher import Launcher
+from g4export.plugins.cuda.plans import CACHE
 from g4export.plugins.ops import OPS, Op, SharedKVAttention, parse
 
 # What the ONNX parser looks for when a node names neither.
 VERSION, NAMESPACE = "1", ""
-HALF_TYPE = HalfType.FLOAT16  # that of a GPU bundle's caches
-_CACHE = 1  # its place among attention's operands, and among an owner's outputs
+_DATA_TYPES = {"float32": "FLOAT", "float16": "HALF", "int32": "INT32", "int64": "INT64"}
 
 
 class Device(Protocol):
@@ -77,7 +77,7 @@ class _Plugin:
         return type(self)(self._trt, self._host, self._op, self._building)
 
     def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
-        cache = [input_types[_CACHE]] if self._owner else []
+        cache = [input_types[CACHE]] if self._owner else []
         return [self._trt.DataType.FLOAT for _ in plans.output_widths(self._op)] + cache
 
     def get_output_shapes(
@@ -87,16 +87,12 @@ class _Plugin:
         for width in plans.output_widths(self._op):
             shapes.append(self._trt.DimsExprs(2))
             shapes[-1][0], shapes[-1][1] = inputs[0][0], builder.constant(width)
-        return [*shapes, inputs[_CACHE]] if self._owner else shapes
+        return [*shapes, inputs[CACHE]] if self._owner else shapes
 
     def supports_format_combination(self, position: int, in_out: Sequence[Any], input_count: int) -> bool:
         """Types are exact, since a converted copy of a cache would take the writes that were meant for it."""
-        types = self._trt.DataType
         names = [*self._op.operands, *("y" for _ in plans.output_widths(self._op)), "cache"]
-        integers = dict.fromkeys(
-            ("matrix0", "matrix1", "matrix2", "bank", "positions", "horizons"), types.INT32
-        )
-        wanted = {**integers, "table": types.INT64, "cache": types.HALF}.get(names[position], types.FLOAT)
+        wanted = getattr(self._trt.DataType, _DATA_TYPES[plans.operand_dtype(names[position]).name])
         tensor = in_out[position].desc
         return tensor.format == self._trt.TensorFormat.LINEAR and tensor.type == wanted
 
@@ -104,8 +100,7 @@ class _Plugin:
         """TensorRT insists on this method. A plan needs nothing before its shapes are known."""
 
     def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
-        tokens, capacity = self._sizes([tensor.max for tensor in inputs])
-        return plans.requirements(self._op, tokens, HALF_TYPE, capacity)[1]
+        return plans.most_workspace_bytes(self._op, [tensor.max for tensor in inputs])
 
     def get_fields_to_serialize(self) -> Any:
         return _attributes(self._trt, self._op)[0]
@@ -119,7 +114,7 @@ class _Plugin:
     def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         if not self._building:
             with self._host.running() as device:
-                device.launcher.load(launch.kernel for launch in self._plan(inputs).launches)
+                device.launcher.load(self._plan(inputs).kernels)
 
     def enqueue(
         self,
@@ -138,18 +133,13 @@ class _Plugin:
                 operands[USE_COUNTS.name] = counts
             addresses = Addresses(operands, outputs, workspace)
             device.launcher.run(self._plan(input_tensors), addresses, stream)
-            if self._owner and outputs[_CACHE] != inputs[_CACHE]:
+            if self._owner and outputs[CACHE] != inputs[CACHE]:
                 _warn_of_cache_copies()
-                nbytes = math.prod(tuple(input_tensors[_CACHE].dims)) * HALF_TYPE.dtype.itemsize
-                device.copy(outputs[_CACHE], inputs[_CACHE], nbytes, stream)
+                nbytes = math.prod(tuple(input_tensors[CACHE].dims)) * plans.operand_dtype("cache").itemsize
+                device.copy(outputs[CACHE], inputs[CACHE], nbytes, stream)
 
     def _plan(self, inputs: Sequence[Any]) -> Plan:
-        tokens, capacity = self._sizes([tensor.dims for tensor in inputs[: _CACHE + 1]])
-        return plans.plan(self._op, tokens, HALF_TYPE, capacity)
-
-    def _sizes(self, shapes: Sequence[Any]) -> tuple[int, int]:
-        """The tokens, and the cache's capacity."""
-        return shapes[0][0], shapes[_CACHE][2] if isinstance(self._op, SharedKVAttention) else 0
+        return plans.plan_for(self._op, [tensor.dims for tensor in inputs])
 
 
 class _Creator:

@@ -7,7 +7,7 @@ from typing import Any
 
 from g4export.errors import TargetError
 from g4export.plugins.cuda.compiler import nvrtc_version
-from g4export.runtime.backends.gpu.backend import OLDEST_KERNEL_ARCH
+from g4export.plugins.cuda.launch import OLDEST_ARCH
 from g4export.runtime.backends.gpu.driver import Gpu, the_gpu
 from g4export.runtime.backends.tensorrt.library import PLUGINS, RTX, RTX_ARCHS, import_tensorrt
 
@@ -27,7 +27,7 @@ def obstacle(target: str) -> str | None:
             _check_cuda_provider()
         else:
             need_builder(target)
-        if gpu.arch >= OLDEST_KERNEL_ARCH:
+        if gpu.arch >= OLDEST_ARCH:
             _check_nvrtc()
     except TargetError as error:
         return str(error)
@@ -54,8 +54,8 @@ def need_builder(target: str) -> Any:
 
 def check_arch(target: str, arch: int) -> None:
     """The error is a clause."""
-    if target == PLUGINS and arch < OLDEST_KERNEL_ARCH:
-        raise TargetError(f"the CUDA kernels need sm_{OLDEST_KERNEL_ARCH} or later, not sm_{arch}")
+    if target == PLUGINS and arch < OLDEST_ARCH:
+        raise TargetError(f"the CUDA kernels need sm_{OLDEST_ARCH} or later, not sm_{arch}")
     if target == RTX and arch not in RTX_ARCHS:
         raise TargetError(
             f"TensorRT-RTX is for {', '.join(f'sm_{known}' for known in RTX_ARCHS)}, not sm_{arch}"

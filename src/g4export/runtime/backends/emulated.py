@@ -16,7 +16,6 @@ from g4export.bundle.weights import ALIGNMENT
 from g4export.plugins import emulator
 from g4export.plugins.cuda.launch import USE_COUNTS
 from g4export.plugins.ops import DOMAIN, OPS, parse
-from g4export.plugins.tensorrt.plugins import HALF_TYPE
 from g4export.runtime.backends.base import with_a_row
 from g4export.runtime.backends.host import HostBackend
 from g4export.runtime.backends.offload.banks import COUNT_BYTES, Banks
@@ -62,7 +61,7 @@ class _EmulatedOp(OpRun):
     def _run(self, *inputs: np.ndarray, **attributes: Any) -> tuple[np.ndarray, ...]:
         op = parse(self.onnx_node.op_type, attributes)
         extras = self.backend.extras(inputs[op.operands.index("table")]) if "table" in op.operands else {}
-        return tuple(emulator.run(op, inputs, HALF_TYPE, extras))
+        return tuple(emulator.run(op, inputs, extras))
 
 
 class EmulatedBackend(HostBackend):

@@ -31,6 +31,12 @@ DEVICE constexpr int ceil_div(int value, int step) { return (value + step - 1) /
 
 DEVICE float minus_infinity() { return __uint_as_float(0xFF800000); }
 
+// Orders as the float does, with both zeros equal. A NaN lies beyond the infinity of its sign.
+DEVICE unsigned order_of(float value) {
+  const unsigned bits = __float_as_uint(value == 0.0f ? 0.0f : value);
+  return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
 template <class T>
 DEVICE T load(const void* address) {
   return *static_cast<const T*>(address);

@@ -1,26 +1,19 @@
 // The PTX that the kernels use, one instruction a function. The emulator's shim declares the same functions.
-// A Pair is two values of the half type, the first in the low bits: bf16 if BF16 is 1, and fp16 otherwise.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
 
-#if defined(BF16) && BF16
-#define HALF_NAME "bf16"
-#else
-#define HALF_NAME "f16"
-#endif
-
-typedef unsigned Pair;
+typedef unsigned Pair;  // two fp16 values, the first in the low bits
 
 DEVICE Pair round_pair(float first, float second) {
   Pair pair;
-  asm("cvt.rn." HALF_NAME "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
   return pair;
 }
 
 DEVICE Pair multiply_add_pairs(Pair a, Pair b, Pair c) {
   Pair result;
-  asm("fma.rn." HALF_NAME "x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   return result;
 }
 
@@ -49,8 +42,7 @@ DEVICE float power_of_two(float exponent) {
 //   of c: (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1).
 DEVICE float4 mma(uint4 a, Pair b0, Pair b1, float4 c) {
   float4 d;
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." HALF_NAME "." HALF_NAME
-               ".f32 "
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};"
                : "=f"(d.x), "=f"(d.y), "=f"(d.z), "=f"(d.w)
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1), "f"(c.x), "f"(c.y), "f"(c.z),

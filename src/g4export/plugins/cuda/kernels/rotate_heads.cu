@@ -1,5 +1,5 @@
-// Norms and rotates each head of a step: queries go to scratch memory in the half type, and an owner's keys
-// and values to their slots of the cache. The grid is (tokens, heads), and a thread turns one pair of lanes.
+// Norms and rotates each head of a step: queries go to scratch memory as fp16, and an owner's keys and values
+// to their slots of the cache. The grid is (tokens, heads), and a thread turns one pair of lanes.
 #include "common.cuh"
 
 extern "C" __global__ void __launch_bounds__(256)

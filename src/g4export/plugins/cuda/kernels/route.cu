@@ -5,13 +5,7 @@
 #include "common.cuh"
 #include "routes.cuh"
 
-// Orders as the float does, with both zeros equal. Even NaN has a place, so every choice is an expert.
-DEVICE unsigned order_of(float logit) {
-  const unsigned bits = __float_as_uint(logit == 0.0f ? 0.0f : logit);
-  return bits >> 31 ? ~bits : bits | 0x80000000;
-}
-
-// A warp finds a token's best experts in turn. Lane c returns choice c.
+// A warp finds a token's best experts in turn. Lane c returns choice c, an expert even if logits are NaN.
 DEVICE int choose(const float* logits, int experts, int experts_used) {
   unsigned last_order = 0xFFFFFFFF;
   int last = -1, own = 0;

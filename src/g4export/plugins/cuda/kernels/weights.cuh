@@ -1,6 +1,6 @@
 // The inner loop of every product: 16 rows by 32 columns of weights, times 8 tokens.
 //
-// Tensor cores multiply the integer levels, which both half types hold exactly. Scales and offsets are
+// Tensor cores multiply the integer levels, which fp16 holds exactly. Scales and offsets are
 // applied to each block's float32 sums, so a quantized weight is never rounded.
 // Quad g takes rows 2g and 2g + 1, whose words are neighbours: a fragment of sums is
 // (row 2g, token 2t), (row 2g, token 2t + 1), (row 2g + 1, token 2t), (row 2g + 1, token 2t + 1).
@@ -9,26 +9,21 @@
 #include "packed.cuh"
 
 constexpr int kStepColumns = 32;
-constexpr Pair kOnes = BF16 ? 0x3F803F80 : 0x3C003C00;
+constexpr Pair kOnes = 0x3C003C00;
 
 DEVICE float2 widen_float16s(unsigned bits) {
   return make_float2(widen_float16(bits & 0xFFFF), widen_float16(bits >> 16));
 }
 
-// The levels of bytes `First` and `Second` of `codes`. A code in the low bits of 1024 (128 in bf16) is added
-// to it exactly, so one subtraction converts two codes.
+// The levels of bytes `First` and `Second` of `codes`. A code in the low byte of the fp16 1024 is added to
+// it exactly, so one subtraction converts two codes.
 template <int Bits, int First, int Second>
 DEVICE Pair levels_of(unsigned codes) {
+  constexpr unsigned kHighByteOf1024 = 0x64;
+  constexpr Pair kMinusBias = Bits == 4 ? 0xE408E408 : 0xE480E480;  // -(1024 + 8), -(1024 + 128)
   // With the constant first, it stays in a register and the selector is an immediate.
-  const Pair biased = pick_bytes(BF16 ? 0x43 : 0x64, codes, (4 + Second) << 8 | (4 + First));
-  if constexpr (!BF16) {
-    return multiply_add_pairs(biased, kOnes, Bits == 4 ? 0xE408E408 : 0xE480E480);  // -1032, -1152
-  } else if constexpr (Bits == 4) {
-    return multiply_add_pairs(biased, kOnes, 0xC308C308);  // -136
-  } else {
-    // bf16 has room for seven bits. The eighth chooses between -256 and -128.
-    return multiply_add_pairs(biased & 0xFF7FFF7F, kOnes, (biased & 0x00800080) ^ 0xC380C380);
-  }
+  const Pair biased = pick_bytes(kHighByteOf1024, codes, (4 + Second) << 8 | (4 + First));
+  return multiply_add_pairs(biased, kOnes, kMinusBias);
 }
 
 // Looks up the low four nibbles of `codes` among sixteen bytes.
@@ -44,14 +39,11 @@ DEVICE uint4 levels_of_rows(unsigned upper, unsigned lower) {
 }
 
 template <Kind Stored>
-DEVICE Pair as_half_type(unsigned word) {
-  if constexpr (Stored == (BF16 ? kBfloat16 : kFloat16)) {
+DEVICE Pair as_float16s(unsigned word) {
+  if constexpr (Stored == kFloat16) {
     return word;
-  } else if constexpr (Stored == kBfloat16) {
-    return round_pair(__uint_as_float(word << 16), __uint_as_float(word & 0xFFFF0000));
   } else {
-    const float2 values = widen_float16s(word);
-    return round_pair(values.x, values.y);
+    return round_pair(__uint_as_float(word << 16), __uint_as_float(word & 0xFFFF0000));
   }
 }
 
@@ -68,8 +60,8 @@ DEVICE uint4 read_fragment(const char* words, uint4 codebook) {
     return make_uint4(pair(a.x, b.x), pair(a.y, b.y), pair(c.x, d.x), pair(c.y, d.y));
   } else if constexpr (!F::quantized) {
     const uint2 a = word(2 * t), b = word(2 * t + 1);
-    return make_uint4(as_half_type<F::kind>(a.x), as_half_type<F::kind>(a.y), as_half_type<F::kind>(b.x),
-                      as_half_type<F::kind>(b.y));
+    return make_uint4(as_float16s<F::kind>(a.x), as_float16s<F::kind>(a.y), as_float16s<F::kind>(b.x),
+                      as_float16s<F::kind>(b.y));
   } else if constexpr (F::kind == kInt8) {
     const uint2 codes = word(t);
     return levels_of_rows<8>(codes.x, codes.y);

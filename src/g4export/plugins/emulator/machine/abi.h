@@ -30,12 +30,12 @@ void emulated_sync_block();
 void emulated_sync_warp();
 unsigned emulated_shuffle_xor(unsigned value, int distance);
 unsigned emulated_reduce_max(unsigned value);
-float4 emulated_mma(uint4 a, unsigned b0, unsigned b1, float4 c, bool bfloat16);
+float4 emulated_mma(uint4 a, unsigned b0, unsigned b1, float4 c);
 uint4 emulated_load_matrices(const void* row, bool transposed);
 
-unsigned emulated_round_pair(float first, float second, bool bfloat16);
-unsigned emulated_multiply_add_pairs(unsigned a, unsigned b, unsigned c, bool bfloat16);
-float emulated_widen(unsigned short bits, bool bfloat16);
+unsigned emulated_round_pair(float first, float second);
+unsigned emulated_multiply_add_pairs(unsigned a, unsigned b, unsigned c);
+float emulated_widen(unsigned short bits);
 unsigned emulated_pick_bytes(unsigned low, unsigned high, unsigned selector);
 
 void emulated_start_copy(void* target, const void* source, bool present);

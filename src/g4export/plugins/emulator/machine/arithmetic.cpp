@@ -13,9 +13,9 @@ uint32_t round_off(uint32_t bits, int dropped) {
   return (bits + (1u << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
 }
 
-uint32_t narrow(float value, bool bfloat16) {
+// To fp16.
+uint32_t narrow(float value) {
   if (value != value) return 0x7FFF;
-  if (bfloat16) return round_off(bits_of(value), 16);
   const uint32_t sign = bits_of(value) >> 16 & 0x8000;
   const float magnitude = fabsf(value);
   if (magnitude >= 65520.0f) return sign | 0x7C00;
@@ -26,26 +26,23 @@ uint32_t narrow(float value, bool bfloat16) {
 
 }  // namespace
 
-float widen(uint16_t bits, bool bfloat16) {
-  if (bfloat16) return float_of(uint32_t(bits) << 16);
+extern "C" {
+
+float emulated_widen(unsigned short bits) {
   const uint32_t sign = uint32_t(bits & 0x8000) << 16, magnitude = bits & 0x7FFF;
   if (magnitude < 0x0400) return float_of(sign | bits_of(float(magnitude) * 0x1p-24f));
   return float_of(sign | ((magnitude << 13) + ((magnitude >= 0x7C00 ? 255 - 31 : 127 - 15) << 23)));
 }
 
-extern "C" {
-
-float emulated_widen(unsigned short bits, bool bfloat16) { return widen(bits, bfloat16); }
-
-unsigned emulated_round_pair(float first, float second, bool bfloat16) {
-  return narrow(first, bfloat16) | narrow(second, bfloat16) << 16;
+unsigned emulated_round_pair(float first, float second) {
+  return narrow(first) | narrow(second) << 16;
 }
 
-unsigned emulated_multiply_add_pairs(unsigned a, unsigned b, unsigned c, bool bfloat16) {
+unsigned emulated_multiply_add_pairs(unsigned a, unsigned b, unsigned c) {
   const auto part = [&](int shift) {
-    return widen(a >> shift, bfloat16) * widen(b >> shift, bfloat16) + widen(c >> shift, bfloat16);
+    return emulated_widen(a >> shift) * emulated_widen(b >> shift) + emulated_widen(c >> shift);
   };
-  return emulated_round_pair(part(0), part(16), bfloat16);
+  return emulated_round_pair(part(0), part(16));
 }
 
 // A nibble's top bit asks for the byte's sign, repeated.

@@ -45,6 +45,3 @@ void end_block();
 void order_block();
 void order_warp(int warp);
 void check_matrix_row(const void* row);
-
-// arithmetic.cpp
-float widen(uint16_t bits, bool bfloat16);

@@ -19,10 +19,6 @@
 #define sincosf __builtin_sincosf
 #define tanhf __builtin_tanhf
 
-#ifndef BF16
-#define BF16 0
-#endif
-
 inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
 inline float2 make_float2(float x, float y) { return {x, y}; }
@@ -45,13 +41,13 @@ inline float __shfl_xor_sync(unsigned, float value, int distance) {
 
 typedef unsigned Pair;
 
-inline Pair round_pair(float first, float second) { return emulated_round_pair(first, second, BF16); }
-inline Pair multiply_add_pairs(Pair a, Pair b, Pair c) { return emulated_multiply_add_pairs(a, b, c, BF16); }
-inline float widen_float16(unsigned short bits) { return emulated_widen(bits, false); }
 inline float power_of_two(float exponent) { return exponent < -126.0f ? 0.0f : __builtin_exp2f(exponent); }
-inline float4 mma(uint4 a, Pair b0, Pair b1, float4 c) { return emulated_mma(a, b0, b1, c, BF16); }
 inline uint4 load_matrices(const void* row) { return emulated_load_matrices(row, false); }
 inline uint4 load_matrices_transposed(const void* row) { return emulated_load_matrices(row, true); }
+#define round_pair emulated_round_pair
+#define multiply_add_pairs emulated_multiply_add_pairs
+#define widen_float16 emulated_widen
+#define mma emulated_mma
 #define pick_bytes emulated_pick_bytes
 #define start_copy emulated_start_copy
 #define commit_copies emulated_commit_copies

@@ -33,12 +33,11 @@ void reduce_max() {
 }
 
 // mma.m16n8k16. The hardware's order of addition is unspecified, so its last bits may differ from these.
-template <bool Bfloat16>
 void multiply_matrices() {
   float a[16][16], b[16][8], sums[16][8] = {};
   const auto unpack = [](unsigned pair, float& first, float& second) {
-    first = widen(pair, Bfloat16);
-    second = widen(pair >> 16, Bfloat16);
+    first = emulated_widen(pair);
+    second = emulated_widen(pair >> 16);
   };
   for (int index = 0; index < kWarp; ++index) {
     const Lane& lane = lanes[index];
@@ -98,12 +97,12 @@ unsigned emulated_reduce_max(unsigned value) {
   return own_lane().result;
 }
 
-float4 emulated_mma(uint4 a, unsigned b0, unsigned b1, float4 c, bool bfloat16) {
+float4 emulated_mma(uint4 a, unsigned b0, unsigned b1, float4 c) {
   Lane& lane = own_lane();
   lane.a = a;
   lane.b = {b0, b1};
   lane.sums = c;
-  join_warp(bfloat16 ? multiply_matrices<true> : multiply_matrices<false>);
+  join_warp(multiply_matrices);
   return lane.sums;
 }
 

@@ -13,14 +13,13 @@ import numpy as np
 from g4export import signature
 from g4export.bundle.reader import Bundle
 from g4export.errors import TargetError
-from g4export.plugins.cuda.launch import Addresses
-from g4export.plugins.tensorrt import top
+from g4export.plugins.cuda.launch import OLDEST_ARCH, Addresses
+from g4export.plugins.cuda.top_plan import MOST_BEST, plan_top
 from g4export.runtime.backends.base import Backend, with_a_row
 from g4export.runtime.backends.gpu.driver import Gpu
 from g4export.runtime.backends.gpu.memory import Buffer, Layouts, Memory
 from g4export.runtime.backends.offload.slots import Offload
 
-OLDEST_KERNEL_ARCH = 80
 _FEW_ROWS = 32  # enough for any decode step, and for the stored probe
 
 
@@ -118,12 +117,12 @@ class GpuBackend(Backend):
     def top(self, row: int, count: int) -> tuple[np.ndarray, np.ndarray]:
         logits = self._logits_row(row)
         count = min(count, logits.shape[1])
-        if count > top.MOST_COUNT or self._gpu.arch < OLDEST_KERNEL_ARCH:
+        if count > MOST_BEST or self._gpu.arch < OLDEST_ARCH:
             return super().top(row, count)
         values, ids = self._best.rows(count), self._best.rows(count, count)
         addresses = Addresses({"logits": logits.address}, [values.address, ids.address], self._top_workspace)
         self._gpu.activate()
-        self._gpu.launcher.run(top.plan_top(logits.shape[1], count), addresses, self._stream)
+        self._gpu.launcher.run(plan_top(logits.shape[1], count), addresses, self._stream)
         words = self._read_small(self._best.rows(2 * count))
         return words[count:], words[:count].view(np.float32)
 
@@ -192,14 +191,14 @@ class GpuBackend(Backend):
         self._rows = 0
         small = memory.allocate(
             "buffers",
-            {"hidden": ((1, config.hidden_size), "float32"), "best": ((2 * top.MOST_COUNT,), "int32")},
+            {"hidden": ((1, config.hidden_size), "float32"), "best": ((2 * MOST_BEST,), "int32")},
         )
         self._draft_hidden, self._best = small["hidden"], small["best"]
         self._small_results = memory.pinned(self._best.shape, np.int32)
-        if self._gpu.arch >= OLDEST_KERNEL_ARCH:
-            widest = top.plan_top(config.vocab_size, min(config.vocab_size, top.MOST_COUNT))
+        if self._gpu.arch >= OLDEST_ARCH:
+            widest = plan_top(config.vocab_size, min(config.vocab_size, MOST_BEST))
             self._top_workspace = memory.allocate_bytes("buffers", widest.workspace_bytes).address
-            self._gpu.launcher.load([top.kernel()])
+            self._gpu.launcher.load(widest.kernels)
 
     def _allocate_outputs(self, rows: int) -> dict[str, Buffer]:
         config = self._bundle.manifest.model

@@ -1,10 +1,8 @@
 // Keeps the `count` best of each slice of `values`, in order, a warp for each slice. A NaN is best of all,
 // and the earlier value wins a tie. With no `ids`, a value's id is its index.
+#include "common.cuh"
 
-constexpr int kWarp = 32;
 constexpr int kPerLane = SLICE / kWarp;
-constexpr unsigned kAllLanes = 0xFFFFFFFF;
-constexpr unsigned kSign = 0x80000000;
 constexpr unsigned kGone = 0;  // the rank of a value that is taken, or past the end
 
 extern "C" __global__ void __launch_bounds__(kWarp)
@@ -16,10 +14,8 @@ extern "C" __global__ void __launch_bounds__(kWarp)
   for (int i = 0; i < kPerLane; ++i) {
     ranks[i] = kGone;
     if (first + i * kWarp >= unsigned(size)) continue;
-    // Unsigned numbers in the floats' order, with both zeros equal.
     const float value = values[first + i * kWarp];
-    const unsigned bits = value == 0.0f ? 0 : __float_as_uint(value);
-    ranks[i] = value != value ? ~0u : bits & kSign ? ~bits : bits | kSign;
+    ranks[i] = value != value ? ~0u : order_of(value);
   }
 
   for (int place = 0; place < count; ++place) {

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import zlib
 from functools import cache
-from pathlib import Path
 
 from g4export.plugins.cuda.launch import (
     WARP,
@@ -18,29 +16,15 @@ from g4export.plugins.cuda.launch import (
     ceil_div,
 )
 
-SOURCE_FOLDER = Path(__file__).parent / "kernels"
 _SLICE = 1024
-MOST_COUNT = _SLICE // 4  # so that each launch leaves a quarter of the candidates at most
-
-
-class _TopKernel(Kernel):
-    @property
-    def path(self) -> Path:
-        return SOURCE_FOLDER / f"{self.name}.cu"
-
-
-@cache
-def kernel() -> Kernel:
-    # Cubins are cached by their macros, so one of those follows the source.
-    return _TopKernel.of(
-        "keep_best", SLICE=_SLICE, SOURCE=zlib.crc32(_TopKernel("keep_best").path.read_bytes())
-    )
+MOST_BEST = _SLICE // 4  # so that each launch leaves a quarter of the candidates at most
+_KERNEL = Kernel.of("keep_best", SLICE=_SLICE)
 
 
 @cache
 def plan_top(size: int, count: int) -> Plan:
     """From the operand `logits` to the `count` best values (output 0) and their int32 ids (output 1)."""
-    assert 1 <= count <= min(size, MOST_COUNT)
+    assert 1 <= count <= min(size, MOST_BEST)
     workspace, launches = Workspace(), []
     source: tuple[Pointer, Pointer] = (Operand("logits"), None)
     while True:
@@ -49,7 +33,7 @@ def plan_top(size: int, count: int) -> Plan:
         target: tuple[Pointer, Pointer] = (Output(0), Output(1))
         if slices > 1:
             target = (workspace.take(4 * kept), workspace.take(4 * kept))
-        launches.append(Launch(kernel(), (slices, 1, 1), WARP, 0, (*source, size, count, *target)))
+        launches.append(Launch(_KERNEL, (slices, 1, 1), WARP, 0, (*source, size, count, *target)))
         if slices == 1:
             return Plan(tuple(launches), workspace.nbytes)
         source, size = target, kept
