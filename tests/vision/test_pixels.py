@@ -71,8 +71,24 @@ def test_every_form_of_one_image(tmp_path):
     ):
         np.testing.assert_array_equal(read_image(source, "it"), array)
     grey = array[..., 0]
-    for source in (grey, grey[..., None], encoded(Image.fromarray(grey.astype(np.uint16) * 257))):
+    for source in (grey, grey[..., None]):
         np.testing.assert_array_equal(read_image(source, "it"), np.dstack([grey] * 3))
+
+
+@pytest.mark.parametrize(
+    ("format_", "dtype", "white"),
+    [
+        ("PNG", np.uint16, 65535),
+        ("PPM", np.uint16, 65535),
+        ("TIFF", np.int32, 255),
+        ("TIFF", np.float32, 1),
+        ("TIFF", np.float32, 255),
+    ],
+)
+def test_deep_greys_are_scaled_and_not_clipped(format_, dtype, white):
+    grey = np.asarray(picture(4))[..., 0]
+    data = encoded(Image.fromarray((grey * (white / 255)).astype(dtype)), format_)
+    np.testing.assert_array_equal(read_image(data, "it"), np.dstack([grey] * 3))
 
 
 @pytest.mark.parametrize(("orientation", "turns"), [(1, 0), (3, 2), (6, -1), (8, 1)])
@@ -106,6 +122,7 @@ def claiming(side):
         ("data:image/png;base64,???", "not valid base64"),
         (np.zeros((3, 40, 40), np.uint8), "channels last"),
         (np.full((4, 4, 3), 255.0), "floats from 0 to 1"),
+        (Image.new("F", (4, 4), -3.0), "values from -3.0 to -3.0"),
         (np.zeros((0, 4, 3), np.uint8), "no pixels"),
         (np.broadcast_to(np.uint8(0), (10**5, 10**5)), "more than 80 million pixels"),
         (None, "has no image"),

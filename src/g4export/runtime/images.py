@@ -16,9 +16,11 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from g4export.errors import OptionError
 
-MOST_PIXELS = 80_000_000
+_MOST_PIXELS = 80_000_000
 # Pillow reads many more, and for some it starts another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+# What white may be in a deep grey image. 32 bits have no set range, so the first that fits is taken.
+_WHITES = {"uint16": [65535], "int32": [255, 65535], "float32": [1, 255]}
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _URL = re.compile(r"data:|[a-z][a-z0-9+.-]{1,20}://", re.IGNORECASE)
 
@@ -81,7 +83,7 @@ def _from_file(file: BinaryIO, where: str) -> Image.Image:
 def _from_array(array: np.ndarray, where: str) -> Image.Image:
     array = array[..., 0] if array.shape[2:] == (1,) else array
     if array.ndim >= 2 and array.shape[2:] in ((), (3,), (4,)):
-        _check_size(array.shape[0], array.shape[1], where)
+        _check_size(array.shape[0] * array.shape[1], where)
         if array.dtype == np.uint8:
             return Image.fromarray(array)
         if array.dtype.kind == "f" and array.min() >= 0 and array.max() <= 1:
@@ -93,21 +95,29 @@ def _from_array(array: np.ndarray, where: str) -> Image.Image:
 
 
 def _as_rgb(image: Image.Image, where: str) -> Image.Image:
-    _check_size(*image.size, where)  # from the header, before anything is decoded
+    _check_size(image.width * image.height, where)  # from the header, before anything is decoded
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # which converting would clip, not scale
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):
+        image = _to_eight_bits(np.asarray(image), where)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _check_size(first: int, second: int, where: str) -> None:
-    if not first * second:
+def _to_eight_bits(grey: np.ndarray, where: str) -> Image.Image:
+    """Pillow's own conversion would clip."""
+    for white in _WHITES[grey.dtype.name]:
+        if grey.min() >= 0 and grey.max() <= white:
+            return Image.fromarray(np.rint(grey * np.float32(255 / white)).astype(np.uint8))
+    raise OptionError(f"{where} has values from {grey.min()} to {grey.max()}. Scale them to 8 bits.")
+
+
+def _check_size(pixels: int, where: str) -> None:
+    if not pixels:
         raise OptionError(f"{where} has no pixels. Give an image that does.")
-    if first * second > MOST_PIXELS:
+    if pixels > _MOST_PIXELS:
         raise _too_large(where)
 
 
 def _too_large(where: str) -> OptionError:
-    return OptionError(f"{where} has more than {MOST_PIXELS // 10**6} million pixels. Scale it down.")
+    return OptionError(f"{where} has more than {_MOST_PIXELS // 10**6} million pixels. Scale it down.")
