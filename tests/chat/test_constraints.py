@@ -2,7 +2,7 @@ import json
 
 import jsonschema
 import pytest
-from chat.toy import CAPITAL, TOKENIZER, WEATHER, ask, tool
+from chat.toy import CAPITAL, TOKENIZER, VOCABULARY, WEATHER, ask, tool
 
 from g4export.runtime.chat.grammar import reply_grammar
 from g4export.runtime.chat.tools import Tools
@@ -28,6 +28,14 @@ SCHEMAS = [
     {**record(head={"$ref": "#/$defs/node"}), "$defs": {"node": NODE}},
     record(),
 ]
+# For calls, whose grammar is our own: references from the root, and values that their type rules out.
+CALL_SCHEMAS = [
+    record(a=record(x=WORD), b={"$ref": "#/properties/a"}),
+    record(a=WORD, b={"allOf": [{"$ref": "#/properties/a"}]}),
+    {**record(a=WORD, b={"$ref": "#/properties/a"}), "$id": "arguments.json"},
+    record(n=SMALL, next={"anyOf": [{"allOf": [{"$ref": "#"}]}, {"type": "null"}]}),
+    {**record(a={"type": "string", "enum": ["x", 1, 2, None]}), "nullable": True},
+]
 WILD = {"temperature": 50, "max_tokens": 400}  # nearly a random walk through the grammar
 
 
@@ -45,7 +53,7 @@ def test_json_fits_its_schema(model, schema):
         jsonschema.validate(json.loads(reply.text), schema)
 
 
-@pytest.mark.parametrize("schema", SCHEMAS)
+@pytest.mark.parametrize("schema", SCHEMAS + CALL_SCHEMAS)
 def test_a_required_call_fits_its_schema(model, schema):
     options = {"tools": [WEATHER, tool("f", schema)], "tool_choice": tool("f", None), **WILD}
     for seed in range(3):
@@ -64,6 +72,8 @@ def test_a_required_call_fits_its_schema(model, schema):
         (SCHEMAS[3], {"a": [{"x": "é"}] * 3}),
         (SCHEMAS[5], {"a": 7, "b": None}),
         (SCHEMAS[7], {"head": {"n": 1, "next": {"n": 2}}}),
+        (record(a={"enum": [f"place {index}" for index in range(2500)]}), {"a": "place 2499"}),
+        (CALL_SCHEMAS[0], {"a": {"x": "y"}, "b": {"x": "z"}}),
         (record(a={"type": "array", "items": {"type": "number"}}), {"a": [1.5, -2, 3e-7]}),
         (record(a={"type": "string", "nullable": True}), {"a": None}),
     ],
@@ -113,8 +123,8 @@ def test_parallel_calls_can_be_turned_off(model):
 
 
 def test_a_model_that_prefers_newlines_still_finishes(model):
-    pieces = TOKENIZER.library.get_vocab().items()
-    bias = {token: 100 for piece, token in pieces if piece in ("\n", "<0x0A>", "▁", "<0x09>")}
+    blanks = ("\n", "<0x0A>", "▁", "<0x09>")
+    bias = {token: 100 for token in range(VOCABULARY) if TOKENIZER.spelling(token) in blanks}
     schema = {**SCHEMAS[0], "x-guidance": {"whitespace_flexible": True}}
     assert not model.generate("Hi", logit_bias=bias, max_tokens=20).text.strip()
     reply = model.generate("Hi", logit_bias=bias, json_schema=schema, max_tokens=400)

@@ -13,7 +13,7 @@ from g4export.runtime.text import Tokenizer
 DEMO = Path(g4export.__file__).with_name("demo")
 TOKENIZER = Tokenizer((DEMO / "target/tokenizer.json").read_text("utf-8"), bos_id=2)
 TASKS = [json.loads(line) for line in (DEMO / "tasks.jsonl").read_text("utf-8").splitlines()]
-WINDOW, CONTEXT = 32, 2048
+VOCABULARY, WINDOW, CONTEXT = 1024, 32, 2048
 STORY = "Tell me a story about a red fox and a key."
 # Biases against every stop token, for a reply that goes on to the end of the context.
 ENDLESS = {1: -100, 50: -100, 106: -100}

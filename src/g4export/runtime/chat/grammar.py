@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 from g4export.runtime.chat.calls import BARE_WORD
 from g4export.runtime.chat.markers import Markers
@@ -15,8 +16,12 @@ from g4export.runtime.constraint import check_schema, json_rule
 Schema = Mapping[str, Any]
 
 _ANY_TEXT = "/(?s:.*)/"
-_DEFINITIONS = ("$defs", "definitions")
-_NOTES = {"description", "title", "default", "examples", "deprecated", "nullable", "$schema", *_DEFINITIONS}
+_LOCAL_REFERENCE = re.compile(r'"\$ref": "#(?=[/"])')  # in JSON text
+# Keywords that rule no value out.
+_NOTES = {
+    *("description", "title", "default", "examples", "deprecated", "nullable"),
+    *("$schema", "$defs", "definitions"),
+}
 # The keywords that the rules here enforce, by the type that they apply to.
 _KEYWORDS = {
     "string": {"minLength", "maxLength"},
@@ -28,24 +33,28 @@ _KEYWORDS = {
 def reply_grammar(
     markers: Markers, tools: Tools, schema: Schema | None, thinking: bool, thought_is_open: bool
 ) -> str:
-    rules, answers = _Rules(), []
+    rules = _Rules()
+    calls = ""
     if schema is not None:
         check_schema(schema, "json_schema")
     if tools.allowed:
         call = rules.add(_either(_call(function, rules, markers) for function in tools.allowed))
-        answers.append(call + "+" * tools.parallel)
-    if schema is not None and not tools.required:
-        answers.append(rules.add(json_rule(schema)))
-    elif not tools.required:
-        answers = [f"{_ANY_TEXT} ({answers[0]})?"]
+        calls = f"{call}+" if tools.parallel else call
+    if tools.required:
+        answer = calls
+    elif schema is None:
+        answer = f"{_ANY_TEXT} {_maybe(calls)}"
+    else:
+        as_json = rules.add(json_rule(schema))
+        answer = _either([calls, as_json]) if calls else as_json
     thought = f"{_ANY_TEXT} {_token(markers.thought_close)}"
     if not thought_is_open:
-        thought = f"({_token(markers.thought_open)} {thought})?" if thinking else ""
-    return "\n".join([f"start: {thought} {_either(answers)}", *rules.lines()])
+        thought = _maybe(f"{_token(markers.thought_open)} {thought}") if thinking else ""
+    return "\n".join([f"start: {thought} {answer}", *rules.lines()])
 
 
 def _call(function: Mapping[str, Any], rules: _Rules, markers: Markers) -> str:
-    schema = {**function.get("parameters", {}), "type": "object"}
+    schema = {**function.get("parameters", {}), "type": "object", "nullable": False}
     check_schema(schema, f"The schema of {function['name']}")
     takes_none = not any(value for key, value in schema.items() if key not in {"type", *_NOTES})
     arguments = '"{}"' if takes_none else _Arguments(schema, rules, _token(markers.quote)).rule(schema)
@@ -61,6 +70,11 @@ class _Rules:
         self.bodies[name := f"rule{len(self.bodies)}"] = body
         return name
 
+    def add_terminal(self, body: str) -> str:
+        """For the lexer, which takes any number of choices. The parser takes 2,000."""
+        self.bodies[name := f"TERMINAL{len(self.bodies)}"] = body
+        return name
+
     def lines(self) -> list[str]:
         return [f"{name}: {body}" for name, body in self.bodies.items()]
 
@@ -71,58 +85,68 @@ class _Arguments:
     """
 
     def __init__(self, root: Schema, rules: _Rules, quote: str) -> None:
-        self._rules, self._quote = rules, quote
-        self._definitions = {key: root[key] for key in _DEFINITIONS if isinstance(root.get(key), Mapping)}
-        self._targets = {"#": root} | {
-            f"#/{key}/{name}": schema for key in self._definitions for name, schema in root[key].items()
-        }
+        self._root, self._rules, self._quote = root, rules, quote
         self._references: dict[str, str] = {}
 
     def rule(self, schema: Schema | bool) -> str:
         if isinstance(schema, bool):
             return self._as_json({"allOf": [schema]})
         body = self._native(schema) or self._as_json(schema)
-        return self._rules.add(body + ' | "null"' * (schema.get("nullable") is True))
+        return self._rules.add(f'{body} | "null"' if schema.get("nullable") is True else body)
 
     def _as_json(self, schema: Schema) -> str:
-        return self._rules.add(json_rule({**self._definitions, **schema}, spaced=False))
+        if schema is not self._root and _LOCAL_REFERENCE.search(json.dumps(schema)):
+            # It becomes a document of its own, so it takes along the root that its references start from.
+            root = {key: value for key, value in self._root.items() if key not in ("$id", "$schema")}
+            moved = _LOCAL_REFERENCE.sub(r"\g<0>/$defs/root", json.dumps({"value": schema, "root": root}))
+            schema = {"$ref": "#/$defs/value", "$defs": json.loads(moved)}
+        return self._rules.add(json_rule(schema, spaced=False))
 
     def _native(self, schema: Schema) -> str | None:
+        """A rule's body in Gemma 4's syntax, or None where that could not enforce the schema."""
         keywords, kind = schema.keys() - _NOTES, schema.get("type")
-        if keywords == {"$ref"} and schema["$ref"] in self._targets:
+        if keywords == {"$ref"}:
             return self._reference(schema["$ref"])
         if keywords == {"anyOf"}:
             return _either(map(self.rule, schema["anyOf"]))
-        if isinstance(kind, list) and not keywords & {"enum", "const"}:
-            return _either(self.rule({**schema, "type": one}) for one in kind)
         if keywords - {"type"} in ({"enum"}, {"const"}):
-            values = schema["enum"] if "enum" in schema else [schema["const"]]
-            return _either(self._literal(value) for value in values)
-        if kind not in tuple(_KEYWORDS) or not keywords <= {"type", *_KEYWORDS[str(kind)]}:
+            return self._choice(schema["enum"] if "enum" in schema else [schema["const"]], kind)
+        if isinstance(kind, list):
+            if keywords & {"enum", "const"}:
+                return None
+            return _either(self.rule({**schema, "type": one}) for one in kind)
+        if kind not in _KEYWORDS or not keywords <= {"type", *_KEYWORDS[kind]}:
             return None
         if kind == "string":
-            least, most = int(schema.get("minLength", 0)), schema.get("maxLength")
-            return f"{self._quote} /(?s:.{{{least},{'' if most is None else int(most)}}})/ {self._quote}"
+            characters = _times(schema.get("minLength", 0), schema.get("maxLength"))
+            return f"{self._quote} /(?s:.{characters})/ {self._quote}"
         return self._array(schema) if kind == "array" else self._object(schema)
 
-    def _reference(self, target: str) -> str:
-        if target not in self._references:  # named first, as it may hold itself
-            self._references[target] = name = self._rules.add("")
-            self._rules.bodies[name] = self.rule(self._targets[target])
-        return self._references[target]
+    def _reference(self, pointer: str) -> str | None:
+        if pointer not in self._references:
+            if (target := _follow(self._root, pointer)) is None:
+                return None
+            self._references[pointer] = name = self._rules.add("")  # named first, as it may hold itself
+            self._rules.bodies[name] = self.rule(target)
+        return self._references[pointer]
 
-    def _literal(self, value: object) -> str:
-        if isinstance(value, str):
-            return f"{self._quote} {_text(value)} {self._quote}"
-        return _text(json.dumps(value))
+    def _choice(self, values: Sequence[object], kind: str | list[str] | None) -> str | None:
+        if kind is not None:
+            kinds = {kind} if isinstance(kind, str) else set(kind)
+            values = [value for value in values if kinds & _type_names(value)]
+        choices = [_text(json.dumps(value)) for value in values if not isinstance(value, str)]
+        if strings := [_text(value) for value in values if isinstance(value, str)]:
+            choices.append(f"{self._quote} {self._rules.add_terminal(_either(strings))} {self._quote}")
+        return _either(choices) if choices else None
 
     def _array(self, schema: Schema) -> str | None:
-        least, most = int(schema.get("minItems", 0)), schema.get("maxItems")
+        least, most = schema.get("minItems", 0), schema.get("maxItems")
         if not isinstance(schema.get("items"), Mapping) or most == 0:
             return None
-        item = self.rule(schema["items"])
-        others = f'("," {item}){{{max(least - 1, 0)},{"" if most is None else int(most) - 1}}}'
-        return f'"[" ({item} {others * (most != 1)}){"?" * (not least)} "]"'
+        items = item = self.rule(schema["items"])
+        if most != 1:
+            items += f' ("," {item}){_times(max(least - 1, 0), None if most is None else most - 1)}'
+        return f'"[" {items if least else _maybe(items)} "]"'
 
     def _object(self, schema: Schema) -> str | None:
         properties, required = schema.get("properties", {}), set(schema.get("required", ()))
@@ -135,9 +159,45 @@ class _Arguments:
         rest = ""
         for key in sorted(properties, key=str.lower, reverse=True):
             member = f"{_text(key + ':')} {self.rule(properties[key])}"
-            members = [f"{member} {rest}", *([] if key in required else members)]
-            rest = self._rules.add(f'("," {member}){"?" * (key not in required)} {rest}')
-        return f'"{{" {_either(members)}{"?" * (not required)} "}}"'
+            following = f'"," {member}'
+            if key in required:
+                members = [f"{member} {rest}"]
+            else:
+                members, following = [f"{member} {rest}", *members], _maybe(following)
+            rest = self._rules.add(f"{following} {rest}")
+        return f'"{{" {_either(members) if required else _maybe(_either(members))} "}}"'
+
+
+def _follow(root: Schema, pointer: str) -> Schema | bool | None:
+    """What a reference names. None unless it is a path of keys from the root."""
+    start, *keys = unquote(pointer).split("/")
+    target: Any = root if start == "#" else None
+    for key in keys:
+        if not isinstance(target, Mapping):
+            return None
+        target = target.get(key.replace("~1", "/").replace("~0", "~"))
+    return target
+
+
+def _type_names(value: object) -> set[str]:
+    """The types of JSON Schema that a value has."""
+    if value is None:
+        return {"null"}
+    if isinstance(value, bool):
+        return {"boolean"}
+    if isinstance(value, int | float):
+        return {"number", "integer"} if value == int(value) else {"number"}
+    if isinstance(value, str):
+        return {"string"}
+    return {"object"} if isinstance(value, Mapping) else {"array"}
+
+
+def _times(least: float, most: float | None) -> str:
+    return f"{{{int(least)},{'' if most is None else int(most)}}}"
+
+
+def _maybe(body: str) -> str:
+    return f"({body})?"
 
 
 def _either(choices: Iterable[str]) -> str:
