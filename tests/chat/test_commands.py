@@ -1,8 +1,10 @@
 import json
 import signal
+import subprocess
+import sys
 
 import pytest
-from chat.toy import CAPITAL, STORY, toy_bundle
+from chat.toy import CAPITAL, STORY, ask, toy_bundle
 from click.testing import CliRunner
 
 from g4export.cli import main
@@ -40,6 +42,31 @@ def test_run_takes_a_schema(tmp_path):
     assert json.loads(g4export("run", "Hi", "--json-schema", path).stdout) == {}
     path.write_text("{")
     assert "not JSON" in g4export("run", "Hi", "--json-schema", path).stderr
+    path.write_text("null")
+    assert "must hold an object" in g4export("run", "Hi", "--json-schema", path).stderr
+
+
+def test_run_says_when_it_cuts_a_reply_short():
+    assert "cut short" in g4export("run", "Hi", "--max-tokens=2").stderr
+    assert "cut short" not in g4export("run", "Hi").stderr
+
+
+def test_chat_outlives_a_line_that_is_not_utf_8():
+    result = g4export("chat", typed=b"caf\xe9\nHi\n")
+    assert (result.exit_code, result.stdout) == (0, "Hello! I am a toy model.\n")
+    assert "Send UTF-8" in result.stderr
+
+
+def test_bench_times_speculation_on_the_reply_alone(model):
+    figures = json.loads(g4export("bench", "--json", "--repeat=1", "--prompt-tokens=4", "--prompt=Hi").stdout)
+    assert figures["accepted"] <= len(model.chat(ask("Hi")).token_ids)
+
+
+def test_bench_counts_none_of_its_parent_s_memory():
+    ballast = b"x" * (300 << 20)
+    command = ["bench", toy_bundle(), "--json", "--repeat=1", "--prompt-tokens=4", "--tokens=4"]
+    figures = json.loads(subprocess.check_output([sys.executable, "-m", "g4export", *command]))
+    assert 0 < figures["peak_memory_bytes"] < len(ballast)
 
 
 def test_chat_keeps_the_conversation_until_it_is_reset(conversations):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import signal
 import sys
 from collections.abc import Iterator
@@ -22,7 +23,6 @@ _HELP = (
     "/image FILE adds an image to your next message, Ctrl-C stops a reply, /reset forgets the conversation, "
     "and /exit or Ctrl-D leaves."
 )
-_ENDINGS = {"cancelled": "[stopped]", "length": "[cut short by --max-tokens or the end of the context]"}
 
 
 @click.command(epilog=_HELP)
@@ -51,11 +51,7 @@ def chat(
                 log(f"{error} The conversation is kept; /reset forgets it.")
                 continue
             with _interrupt_cancels(reply):
-                print_reply(reply)
-            result = reply.finish()
-            messages += [question, result.message]
-            if result.finish_reason in _ENDINGS:
-                log(_ENDINGS[result.finish_reason])
+                messages += [question, print_reply(reply).message]
 
 
 def _image(path: str) -> object:
@@ -68,12 +64,14 @@ def _image(path: str) -> object:
 
 
 def _lines() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):  # so that bad bytes cost one message, not the conversation
+        sys.stdin.reconfigure(errors="surrogateescape")
     if interactive := sys.stdin.isatty() and sys.stdout.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives `input` editing and history)
     while True:
         try:
-            line = input("> " * interactive).strip()
+            line = input("> " if interactive else "").strip()
         except EOFError:
             return
         except KeyboardInterrupt:

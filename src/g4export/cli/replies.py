@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from g4export.cli.output import memory_limit_option, threads_option
+from g4export.cli.output import log, memory_limit_option, threads_option
 
 if TYPE_CHECKING:
     from g4export.runtime.reply import Reply
+    from g4export.runtime.results import Generation
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
+_ENDINGS = {"cancelled": "[stopped]", "length": "[cut short by --max-tokens or the end of the context]"}
 _OPTIONS = (
     click.option("--system", metavar="TEXT", help="A system prompt."),
     click.option("--thinking", is_flag=True, help="Think first. The thinking goes to standard error."),
@@ -55,7 +57,7 @@ def user_message(text: str, images: Sequence[object] = ()) -> dict[str, Any]:
     return {"role": "user", "content": parts if images else text}
 
 
-def print_reply(reply: Reply) -> None:
+def print_reply(reply: Reply) -> Generation:
     """The answer goes to standard output, and the thinking, dimmed, to standard error."""
     line_is_open = False
     for delta in reply.deltas():
@@ -69,3 +71,7 @@ def print_reply(reply: Reply) -> None:
     if line_is_open:
         click.echo(err=True)
     click.echo()
+    result = reply.finish()
+    if ending := _ENDINGS.get(result.finish_reason):
+        log(ending)
+    return result

@@ -48,22 +48,31 @@ def run(
     needs_template = system or thinking or images
     if raw and needs_template:
         raise OptionError("--image, --system and --thinking need the chat template. Leave out --raw.")
-    try:
-        options["json_schema"] = json.load(json_schema) if json_schema else None
-    except (ValueError, RecursionError) as error:
-        raise OptionError(f"The file for --json-schema is not JSON: {error}.") from error
+    if json_schema:
+        options["json_schema"] = _read_schema(json_schema)
     with api.load(bundle, threads=threads, memory_limit=memory_limit) as model:
         if not (raw or needs_template or CHAT_TEMPLATE in model._manifest.files):
             log("This bundle has no chat template, so the prompt is continued as raw text.")
             raw = True
-        messages = [*opening_messages(system), user_message(prompt, images)]
-        reply = (
-            model._start(prompt, **options)
-            if raw
-            else model.stream_chat(messages, thinking=thinking, image_tokens=image_tokens, **options)
-        )
-        if as_json:
-            click.echo(json.dumps(asdict(reply.finish()), ensure_ascii=False))
+        if raw:
+            reply = model._start(prompt, **options)
         else:
-            print_reply(reply)
-        log(speed_text(reply.finish().stats))
+            messages = [*opening_messages(system), user_message(prompt, images)]
+            reply = model.stream_chat(messages, thinking=thinking, image_tokens=image_tokens, **options)
+        if as_json:
+            result = reply.finish()
+            click.echo(json.dumps(asdict(result), ensure_ascii=False))
+        else:
+            result = print_reply(reply)
+        if speeds := speed_text(result.stats):
+            log(speeds)
+
+
+def _read_schema(file: BinaryIO) -> dict[str, Any]:
+    try:
+        schema = json.load(file)
+    except (ValueError, RecursionError) as error:
+        raise OptionError(f"The file for --json-schema is not JSON: {error}.") from error
+    if not isinstance(schema, dict):
+        raise OptionError('The file for --json-schema must hold an object, such as {"type": "array"}.')
+    return schema
