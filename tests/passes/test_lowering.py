@@ -1,19 +1,22 @@
 """The ops' standard-ONNX definitions against their NumPy ones, and the invariants' check."""
 
 import numpy as np
+import onnx
 import onnx_graphsurgeon as gs
 import pytest
 from closeness import relative_error
+from onnx.reference import ReferenceEvaluator
 from op_reference import attention_case, linear_case, moe_case, reference
 from programs import parse_program, run_program
 from random_matrices import FORMATS
 
 from g4export.bundle.weights import WeightPlan
+from g4export.compiler.graphs import save
 from g4export.config import EXPERT_PROJECTIONS
 from g4export.graph_passes.check import InvariantError, check
 from g4export.graph_passes.lower_standard import lower_standard
 from g4export.graph_passes.program import Program
-from g4export.packing.encoding import FLOAT32, INT4, Format, Kind
+from g4export.packing.encoding import FLOAT32, INT4, Encoding, Format, Kind, Rows
 from g4export.packing.matrix import Matrix
 from g4export.plugins.definitions import products
 from g4export.plugins.ops import Activation
@@ -64,14 +67,10 @@ def test_linear_in_every_format(rng, format_):
 
 @pytest.mark.parametrize("activation", list(Activation))
 def test_linear_in_bands_with_each_activation(rng, activation, monkeypatch):
-    monkeypatch.setattr(products, "_WEIGHTS_PER_BAND", 64 * 16)
+    monkeypatch.setattr(products, "WEIGHTS_PER_BAND", 64 * 16)
     count = 2 if activation == Activation.GATED else 1
-    assert (
-        error(
-            *linear_case(rng, 2, 64, [37] * count, [INT4.format] * count, activation=activation, softcap=2.0)
-        )
-        < 1e-5
-    )
+    case = linear_case(rng, 2, 64, [37] * count, [INT4.format] * count, activation=activation, softcap=2.0)
+    assert error(*case) < 1e-5
 
 
 @pytest.mark.parametrize("formats", [[INT4.format], FORMATS], ids=["one format", "every format"])
@@ -103,6 +102,34 @@ def test_experts_gate_with_gelu_and_not_silu(rng, form):
 )
 def test_attention(rng, positions, options):
     assert error(*attention_case(rng, list(positions), 4, 2, 32, 16, np.float32, **options)) < 1e-5
+
+
+def like_nvfp4(rng, rows, columns):
+    """Weights near 0.1, as levels of up to 12 times scales of up to 224 times a tiny multiplier."""
+    levels = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+    encoding = Encoding(Format(Kind.INT4, 16, codebook=True), 2.0**-14, levels)
+    scales = rng.uniform(100, 224, (rows, columns // 16)).astype(np.float16)
+    return Matrix.from_rows(Rows(encoding, rng.integers(0, 16, (rows, columns), np.uint8), scales))
+
+
+@pytest.mark.parametrize("kind", ["linear", "experts"])
+def test_an_fp16_product_does_not_overflow_before_its_multiplier(rng, kind, tmp_path):
+    """ONNX Runtime's CPU provider multiplies fp16 as float32, so only the reference evaluator shows this."""
+    matrix = like_nvfp4(rng, 32, 256)
+    if kind == "linear":
+        op, operands = linear_case(rng, 1, 256, [32], [matrix.encoding.format])
+        operands["matrix0"] = matrix
+    else:
+        op, operands = moe_case(rng, 1, 256, 32, 2, 1, [matrix.encoding.format])
+        operands["bank"] = [[matrix, matrix, like_nvfp4(rng, 256, 32)]] * 2
+    operands["x"] = matrix.decode()[:1]  # the input that its first row responds to
+    program, plan = one_node(op, operands), WeightPlan()
+    lower_standard(program, plan, nbits=False, half=True)
+    plan.write(tmp_path / "weights.bin", lambda nbytes: None)
+    save(program, plan, Form.DEQUANTIZE, tmp_path / "model.onnx")
+    model = onnx.load(tmp_path / "model.onnx")
+    (actual,) = ReferenceEvaluator(model).run(None, {x.name: operands[x.name] for x in model.graph.input})
+    assert relative_error(actual, reference(op, operands)[0]) < 3e-3
 
 
 def test_a_codebook_that_a_target_widens_is_reported(rng):

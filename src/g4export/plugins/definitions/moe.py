@@ -15,7 +15,7 @@ from g4export.packing.encoding import Encoding, Rows
 from g4export.packing.matrix import Matrix
 from g4export.plugins.definitions.builder import Tensor
 from g4export.plugins.definitions.linear import finish, normed_input
-from g4export.plugins.definitions.products import Products, int4_bytes, pair_levels, signed_bytes
+from g4export.plugins.definitions.products import Products, int4_bytes, pair_levels, room_for, signed_bytes
 from g4export.plugins.ops import QuantMoE
 
 
@@ -52,7 +52,8 @@ def _multiply(products: Products, name: str, matrices: Sequence[Matrix], chosen:
         multipliers[experts, 0, 0] = [matrices[expert].encoding.multiplier for expert in experts]
         stack = [matrices[expert] for expert in experts]
         weights = _gather(products, f"{name}.{index}", stack, node("Gather", slots, chosen))
-        y = products.in_compute_type(x, partial(node, "MatMul", weights), 2)
+        room = max(room_for(matrix.encoding.multiplier) for matrix in stack)
+        y = products.in_compute_type(x, partial(node, "MatMul", weights), 2, room)
         terms.append(y if (multipliers == 1).all() else node("Mul", y, node("Gather", multipliers, chosen)))
     return reduce(partial(node, "Add"), terms)
 

@@ -20,6 +20,7 @@ Store = Callable[[str, int, Sequence[int], Iterable[Callable[[], np.ndarray]]], 
 # A matrix is transposed in memory, so larger ones are cut into bands of rows.
 WEIGHTS_PER_BAND = 1 << 26
 _INT8_ACTIVATIONS = 4  # MatMulNBits's accuracy_level; the others are up to 100 times slower on a CPU
+_MOST_ROOM = 256.0  # any more, and fp16 would lose the smaller activations
 
 
 class Products:
@@ -56,9 +57,9 @@ class Products:
         return y if matrix.encoding.multiplier == 1 else node("Mul", y, matrix.encoding.multiplier)
 
     def in_compute_type(
-        self, x: Tensor, product: Callable[[Tensor], Tensor], axis: int, room: float = 1
+        self, x: Tensor, product: Callable[[Tensor], Tensor], axis: int, room: float
     ) -> Tensor:
-        """`product(x)`, linear along `axis`. For fp16 `x` is scaled to 1 / room, against overflow."""
+        """`product(x)`, linear along `axis`. For fp16, x's peak is scaled to 1 / room, against overflow."""
         node = self.builder
         if node.compute == np.float32:
             return product(x)
@@ -80,6 +81,7 @@ class Products:
 
     def _band(self, x: Tensor, name: str, band: _Band) -> Tensor:
         node, format_, (rows, columns) = self.builder, band.encoding.format, band.shape
+        room = room_for(band.encoding.multiplier)
         if not format_.quantized:
             dtype = np.dtype(np.float32 if format_.kind is Kind.FLOAT32 else node.compute)
             stored = format_.code_dtype if dtype == np.float32 else dtype
@@ -88,9 +90,9 @@ class Products:
             )
             if dtype == np.float32:
                 return node("MatMul", x, node.cast(weights, dtype, stored))
-            return self.in_compute_type(x, lambda x: node("MatMul", x, weights), -1)
+            return self.in_compute_type(x, lambda x: node("MatMul", x, weights), -1, room)
         product = self._nbits_product if self._nbits else self._dequantized_product
-        y = self.in_compute_type(x, lambda x: product(x, name, band), -1, self._own_room(x, format_))
+        y = self.in_compute_type(x, lambda x: product(x, name, band), -1, room * self._own_room(x, format_))
         if not format_.offsets:
             return y
         # An offset multiplies the sum of its block's activations.
@@ -158,6 +160,11 @@ class _Band:
             self._users -= 1
             self._rows = rows if self._users else None
             return rows
+
+
+def room_for(multiplier: float) -> float:
+    """A multiplier comes after the product, so a small one means large stored weights: NVFP4's reach 2688."""
+    return 1 / min(max(abs(multiplier), 1 / _MOST_ROOM), 1.0)
 
 
 def signed_bytes(rows: Rows) -> np.ndarray:
