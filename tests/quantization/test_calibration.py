@@ -102,6 +102,12 @@ def test_two_builds_do_not_share_a_workspace(tmp_path):
             first.open("a", 1 << 60)
 
 
+def test_a_stray_file_in_a_workspace_does_not_stop_it(tmp_path):
+    with Workspace(tmp_path / "bundle") as workspace:
+        (workspace.open("a", 0).parent / ".DS_Store").touch()
+        assert workspace.open("a", 0).is_dir()
+
+
 def test_an_unreached_expert_is_rounded_plainly_and_still_has_a_cost(tmp_path):
     with calibrated("26b", tmp_path, [[2, 7]]) as calibration:
         routing = json.loads(calibration.record())["routing"]

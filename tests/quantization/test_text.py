@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import transformers
 
+from g4export.calibration import text
 from g4export.calibration.text import read_sample
 from g4export.errors import OptionError
 from g4export.exporter.readers import read_checkpoint
@@ -73,6 +74,18 @@ def test_a_long_file_is_sampled_all_over(read, tokenizer):
     assert 8998 < sum(map(len, sequences)) <= 9000
     assert max(map(len, sequences)) == 512
     assert {"fox" in tokenizer.decode(ids) for ids in sequences} == {True, False}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("line", ["狐狸", "The fox.\n"], ids=["one line", "lines"])
+def test_a_file_past_the_limit_is_cut_between_characters(read, monkeypatch, encoding, line):
+    monkeypatch.setattr(text, "_MOST_BYTES", 101)
+    assert read(("\ufeff" + line * 100).encode(encoding), "a.txt")
+
+
+def test_records_past_the_limit_are_cut_between_lines(read, monkeypatch):
+    monkeypatch.setattr(text, "_MOST_BYTES", 50)
+    assert len(read('{"text": "The fox."}\n' * 9)) == 2
 
 
 def test_long_ids_are_cut_with_none_lost(read, toy):

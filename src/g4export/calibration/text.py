@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import random
 from collections.abc import Iterator
@@ -85,12 +86,14 @@ def _records(path: Path) -> list[tuple[str, Any]]:
 
 
 def _read(path: Path) -> str:
+    """A long file is cut after a whole line, or failing that a whole character."""
     try:
         with path.expanduser().open("rb") as file:
             data = file.read(_MOST_BYTES)
-        if len(data) == _MOST_BYTES:
-            data = data[: max(data.rfind(b"\n"), 0) or data.rfind(b" ")]
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        is_whole = len(data) < _MOST_BYTES
+        encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        text = codecs.getincrementaldecoder(encoding)().decode(data, final=is_whole)
+        return text if is_whole else text.rpartition("\n")[0] or text
     except OSError as error:
         raise OptionError(
             f"{path} cannot be read: {error.strerror}. Give a text or JSON Lines file."

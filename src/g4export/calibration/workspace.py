@@ -34,10 +34,10 @@ class Workspace:
         if self._lock is None:
             self._take_lock()
         for other in self._root.iterdir():
-            if other.name != key:
+            if other.name != key and other.is_dir():
                 shutil.rmtree(other)
         folder = self._root / key
-        held = sum(path.stat().st_size for path in folder.glob("*/*"))
+        held = sum(path.stat().st_size for path in folder.glob("*/*"))  # by the work that will resume
         if (free := shutil.disk_usage(self._root).free) + held < nbytes:
             raise BundleError(
                 f"Calibrating and building need {nbytes / 2**30:.2f} GiB, and {self._root.parent} has "
