@@ -2,17 +2,25 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 from bundles import assistant_checkpoint, tiny_bundle, tiny_checkpoint
+from checkpoint_writers import write_gguf
 from safetensors.torch import load_file, save_file
+from tiny_models import tiny_model
 
 import g4export
+from g4export.bundle.manifest import Manifest
 from g4export.calibration import calibrate, trials
 from g4export.calibration.text import read_sample
+from g4export.compiler.options import Options
+from g4export.compiler.pipeline import write_bundle
 from g4export.exporter.readers import read_checkpoint
+from g4export.progress import Progress
+from g4export.targets import TARGETS
 
 BUDGET = 800_000
 
@@ -80,6 +88,23 @@ def test_eval_agrees_with_transformers(fitted, work, demo, evaluate):
     page = (work / "fitted.eval.html").read_text()
     assert page.count(", expert ") == 5 * 8
     assert not any(fetch in page for fetch in ("http", "src=", "<script", "<link"))
+
+
+def test_the_reference_may_be_the_same_model_in_another_format(command, tmp_path):
+    """A GGUF holds this model's attention scale as float32, and a config.json as float64."""
+    write_gguf(tmp_path / "model.gguf", tiny_model("gemma3"))
+    bundle, flags = tiny_bundle("gemma3", "cpu"), ("--max-tokens", 16, "--report", tmp_path / "report.html")
+    result = command("eval", bundle, "--reference", tmp_path / "model.gguf", "--json", *flags)
+    assert json.loads(result.stdout)["kl"] < 1e-6
+    refusal = command("eval", bundle, "--reference", tiny_checkpoint("12b"), *flags, code=1).stderr
+    assert "another architecture" in refusal
+
+
+def test_a_bundle_larger_than_its_source_is_not_told_to_use_the_quant_that_it_has(tmp_path):
+    source = replace(read_checkpoint(tiny_checkpoint("12b")), nbytes=1000)
+    options = Options.resolve(source.config, TARGETS["cpu"], "int4", 16, None)
+    write_bundle(source, None, tmp_path / "out", options, Progress(), lambda stage: None)
+    assert Manifest.read(tmp_path / "out").notes[-1].endswith("larger than their source's.")
 
 
 def test_verify_tells_the_source_from_a_slight_fine_tune(fitted, demo, command, tmp_path):

@@ -2,14 +2,26 @@
 
 import json
 import re
+from dataclasses import replace
 
+import huggingface_hub
+import numpy as np
 import pytest
+from bundles import tiny_checkpoint
 
 from benchmarks.dimensions import model_config
+from g4export.calibration.workspace import Workspace
+from g4export.compiler.fitting import fit
+from g4export.compiler.options import Options
+from g4export.config import TowerConfig
 from g4export.errors import OptionError
+from g4export.exporter.checkpoint import Tower
+from g4export.exporter.readers import read_checkpoint
 from g4export.packing.encoding import FLOAT32, INT4, INT8
+from g4export.packing.matrix import Matrix
 from g4export.planning.outline import read_outline
 from g4export.planning.selection import Request, Selection
+from g4export.progress import Progress
 from g4export.targets import TARGETS
 from g4export.units import parse_size
 
@@ -76,6 +88,19 @@ def test_the_longest_context_is_the_last_that_fits(plan):
     assert beyond["command"].endswith(f"--max-context {longest}")
 
 
+def test_the_longest_context_does_not_depend_on_the_one_asked_for(plan):
+    """A short context shortens the prefill chunk, which a longer one would not do."""
+    flags = "--device", "2GiB", "--quant", "int4"
+    short, usual = plan("e2b", *flags, "--max-context", 64), plan("e2b", *flags)
+    assert short["longest_context"] == usual["longest_context"]
+
+
+def test_plan_says_that_a_gguf_on_the_hub_is_planned_as_floats(command, configs, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repo, name: configs / "e2b" / name)
+    assert "plans for float weights" not in command("plan", "owner/e2b").stdout
+    assert "plans for float weights" in command("plan", "owner/e2b:e2b-Q4_0.gguf").stdout
+
+
 def test_plan_calls_its_speed_a_limit_and_lists_devices(command, configs):
     assert "not a measurement" in command("plan", configs / "e2b", "--device", "rtx4090").stdout
     assert "orin-nx-16gb" in command("plan", configs / "e2b", "--device", "orin-nx", code=1).stderr
@@ -96,6 +121,7 @@ def test_the_last_match_wins_and_wildcards_spare_routers(select):
         ('{"*.experts.*": "int4/128"}', "down_proj is 704 wide"),
         ('{"*.mlp.*": "int4/128"}', "down_proj is 2112 wide"),
         ('{"layers.0.mlp.upproj": "int8"}', "nearest name is layers.0.mlp.up_proj"),
+        ('{"*.proj": "int8"}', "only if it spells router"),
         ('{"*": "int3"}', "not a format"),
         ('{"*": "int4/0"}', "not a format"),
         ('{"*": "int4/32+offsets"}', "only where the source"),
@@ -106,6 +132,22 @@ def test_the_last_match_wins_and_wildcards_spare_routers(select):
 def test_a_bad_recipe_is_refused_with_no_weight_read(select, rules, message):
     with pytest.raises(OptionError, match=message):
         select(rules)
+
+
+def test_a_line_for_the_tower_that_is_not_followed_is_noted(tmp_path):
+    config = TowerConfig(64, 64, 4, 1, 8, 1e-6, two_way=False)
+    shapes = config.tensor_shapes().items()
+    tower = Tower(config, {n: Matrix.from_floats(np.ones(s)) for n, s in shapes if len(s) == 2}, {}, 0)
+    checkpoint = replace(read_checkpoint(tiny_checkpoint("12b")), tower=tower)
+
+    def notes(format_):
+        (file := tmp_path / "recipe.json").write_text(json.dumps({"tower.embedding_*": format_}))
+        options = Options.resolve(checkpoint.config, TARGETS["cpu"], "mixed", None, None)
+        fitted, _ = fit(checkpoint, None, options, Request(recipe=file), Workspace(file), Progress())
+        return " ".join(fitted.notes)
+
+    assert "tower" not in notes("int8/32")
+    assert "tower.embedding_projection stays int8/32" in notes("int4")
 
 
 def test_a_budget_too_small_names_the_least(select):

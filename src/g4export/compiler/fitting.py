@@ -27,6 +27,7 @@ def fit(
 ) -> tuple[Checkpoint, Recipe]:
     """The checkpoint, whose calibrated matrices are read from `workspace`, and the formats to pin."""
     selection = Selection.of(checkpoint, assistant, options.target, options.quant, request)
+    checkpoint = _noted(checkpoint, *selection.notes)
     choices, matrices = selection.choices, checkpoint.matrices
     if request.calibration is None and not selection.is_tight:
         return checkpoint, selection.pinned | choices.widest

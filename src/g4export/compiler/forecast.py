@@ -75,7 +75,7 @@ def _forecast(
         drafter_bytes=selection.drafter_bytes,
         tower_bytes=selection.tower_bytes,
         cache_item_bytes=options.cache_dtype.itemsize,
-        prefill_chunk=options.prefill_chunk,
+        longest_chunk=options.longest_chunk,
         has_tokenizer=checkpoint.tokenizer is not None or checkpoint.format == CONFIG_ONLY,
         unified=device.unified,
     )

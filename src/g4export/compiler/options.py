@@ -22,7 +22,7 @@ class Options:
     target: Target
     quant: str
     max_context: int
-    prefill_chunk: int
+    longest_chunk: int  # of a prefill, were the context long enough
 
     @classmethod
     def resolve(
@@ -45,7 +45,11 @@ class Options:
             prefill_chunk = _default_chunk(config, target)
         if not isinstance(prefill_chunk, int) or prefill_chunk < 1:
             raise OptionError(f"--prefill-chunk is {prefill_chunk!r}. It must be at least 1.")
-        return cls(target, quant, max_context, min(prefill_chunk, max_context))
+        return cls(target, quant, max_context, prefill_chunk)
+
+    @property
+    def prefill_chunk(self) -> int:
+        return min(self.longest_chunk, self.max_context)
 
     @property
     def cache_dtype(self) -> np.dtype:

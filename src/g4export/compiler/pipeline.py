@@ -59,7 +59,7 @@ def write_bundle(
         }
         notes = [*checkpoint.notes, *(assistant.notes if assistant else ())]
         notes += [note for part in parts for note in part.program.notes]
-        notes += _growth_notes(parts, plan)
+        notes += _growth_notes(parts, plan, options.quant)
         Manifest(
             source=Source(checkpoint.name, checkpoint.format),
             target=options.target.name,
@@ -125,10 +125,11 @@ def _write_texts(stage: Path, checkpoint: Checkpoint, parts: list[Part], plan: W
             (stage / name).write_bytes(text.encode())
 
 
-def _growth_notes(parts: list[Part], plan: WeightPlan) -> list[str]:
+def _growth_notes(parts: list[Part], plan: WeightPlan, quant: str) -> list[str]:
     source = sum(part.source_bytes for part in parts)
     padding = 2 * ALIGNMENT * len(plan.index)
     if not source or plan.nbytes <= source + padding:
         return []
     growth = f"{(plan.nbytes - source) / 2**20:.1f} MiB ({plan.nbytes / source - 1:.0%})"
-    return [f"The weights are {growth} larger than their source's. --quant int4 gives the smallest bundle."]
+    advice = "" if quant == "int4" else " --quant int4 gives the smallest bundle."
+    return [f"The weights are {growth} larger than their source's.{advice}"]

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
+from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 
 from g4export.bundle.probe import Probe, distance
 from g4export.bundle.reader import CALIBRATION, PROBE, RECIPE, Bundle
 from g4export.calibration.fingerprint import fingerprint
+from g4export.config import ModelConfig
 from g4export.errors import BundleError, CheckpointError
 from g4export.exporter import reference
 from g4export.exporter.checkpoint import Checkpoint
@@ -21,11 +24,20 @@ _SLACK = 0.01
 
 
 def check_architecture(bundle: Bundle, checkpoint: Checkpoint) -> None:
-    if checkpoint.config != bundle.manifest.model:
+    if _architecture(checkpoint.config) != _architecture(bundle.manifest.model):
         raise CheckpointError(
             f"{checkpoint.name} has another architecture than the bundle. "
             f"Give the checkpoint that it was built from: {bundle.manifest.source.name}."
         )
+
+
+def _architecture(config: ModelConfig) -> dict[str, Any]:
+    """With its floats as a GGUF holds them, so that one model in two formats compares equal."""
+
+    def as_float32(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {name: np.float32(value) if isinstance(value, float) else value for name, value in fields}
+
+    return asdict(config, dict_factory=as_float32)
 
 
 def probe_source(bundle: Bundle, checkpoint: Checkpoint, token_ids: list[int]) -> Probe:

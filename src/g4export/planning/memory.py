@@ -24,9 +24,9 @@ class Footprint:
     drafter_bytes: int
     tower_bytes: int  # left out of the total, since the first image loads it
     cache_item_bytes: int
-    prefill_chunk: int
+    longest_chunk: int
     has_tokenizer: bool
-    unified: bool
+    unified: bool  # whether the Python process takes from the same memory
 
     @property
     def weights(self) -> int:
@@ -34,24 +34,25 @@ class Footprint:
 
     @property
     def runtime(self) -> int:
-        process = _PROCESS_BYTES + self.has_tokenizer * _TOKENIZER_BYTES * self.config.vocab_size
-        return process * self.unified + _CUDA_BYTES * self.target.gpu
+        tokenizer = _TOKENIZER_BYTES * self.config.vocab_size if self.has_tokenizer else 0
+        process = _PROCESS_BYTES + tokenizer if self.unified else 0
+        return process + (_CUDA_BYTES if self.target.gpu else 0)
 
     def caches(self, context: int) -> int:
         return sum(self._slot_bytes(owner) * slots for owner, slots in self._capacities(context).items())
 
     def snapshots(self, context: int) -> int:
         """The copies of the rings that let a long prompt's start be used again."""
-        rings = sum(
-            self._slot_bytes(i) * slots for i, slots in self._capacities(context).items() if slots < context
-        )
-        return rings * max(
-            1, min(MOST_SNAPSHOTS, SNAPSHOTS_BYTES // max(rings, 1), context // self.prefill_chunk)
-        )
+        capacities = self._capacities(context)
+        rings = sum(self._slot_bytes(owner) * slots for owner, slots in capacities.items() if slots < context)
+        if not rings:
+            return 0
+        return rings * max(1, min(MOST_SNAPSHOTS, SNAPSHOTS_BYTES // rings, context // self.longest_chunk))
 
     def activations(self, context: int) -> int:
         """Those of a prefill chunk's widest moment, as float32, and the logits of a decode step."""
-        config, tokens = self.config, min(self.prefill_chunk, context)
+        config, tokens = self.config, min(self.longest_chunk, context)
+        # Values for each token. The multiples are estimates, which benchmarks/planning.py checks.
         widest = max(layer.mlp_width + 2 * layer.heads * layer.head_dim for layer in config.layers)
         values = 4 * config.hidden_size + 2 * widest + 5 * len(config.layers) * config.per_layer_width
         values += config.experts_used * (config.hidden_size + config.expert_width) * 5 // 4
@@ -86,7 +87,7 @@ class Footprint:
         return device.total() - idle + caches
 
     def _capacities(self, context: int) -> dict[int, int]:
-        return self.config.cache_capacities(context, min(self.prefill_chunk, context))
+        return self.config.cache_capacities(context, min(self.longest_chunk, context))
 
     def _slot_bytes(self, index: int) -> int:
         layer = self.config.layers[index]

@@ -11,7 +11,7 @@ from g4export.config import GenerationConfig
 from g4export.errors import CheckpointError
 from g4export.exporter.checkpoint import Checkpoint, Tower
 from g4export.exporter.readers import files, hub, parse_config, read_checkpoint
-from g4export.exporter.readers.hf_tower import names_tower, parse_tower_config
+from g4export.exporter.readers.hf.tower import names_tower, parse_tower_config
 from g4export.exporter.readers.quantization import find_quantization
 from g4export.packing.encoding import BFLOAT16
 from g4export.packing.matrix import Matrix
@@ -23,7 +23,7 @@ def read_outline(source: str, text_only: bool = False) -> Checkpoint:
     """Its headers where they are at hand, and otherwise its config. No weights are downloaded."""
     path = Path(source).expanduser()
     if not path.exists() and (hub_id := hub.HUB_ID.fullmatch(source)):
-        return _from_config(_download_config(hub_id["repo"]), source, text_only)
+        return _from_config(_download_config(hub_id["repo"]), source, text_only, is_gguf=bool(hub_id["file"]))
     folder = path.parent if path.name == "config.json" else path
     if (folder / "config.json").is_file() and not [*folder.glob("*.safetensors"), *folder.glob("*.gguf")]:
         return _from_config(folder, folder.resolve().name, text_only)
@@ -40,12 +40,12 @@ def _download_config(repo: str) -> Path:
         ) from None
 
 
-def _from_config(folder: Path, name: str, text_only: bool) -> Checkpoint:
+def _from_config(folder: Path, name: str, text_only: bool, is_gguf: bool = False) -> Checkpoint:
     settings = files.read_json(folder / "config.json")
     config, notes = parse_config(settings.values, settings.where), []
-    if (stored := find_quantization(folder, settings).format) != "safetensors" or "qat" in name.lower():
+    if find_quantization(folder, settings).format != "safetensors" or is_gguf or "qat" in name.lower():
         notes.append(
-            f"Only the config was read, so this plans for float weights. A quantized source ({stored}) keeps "
+            "Only the config was read, so this plans for float weights. A quantized source keeps "
             "its own formats under --quant auto: plan again from its files."
         )
     tower = None

@@ -9,6 +9,7 @@ from pathlib import Path
 from g4export.bundle.weights import ALIGNMENT
 from g4export.errors import OptionError
 from g4export.exporter.checkpoint import Checkpoint
+from g4export.exporter.tower_weights import tower_recipe
 from g4export.packing.matrix import Matrix
 from g4export.planning.budget import Choices
 from g4export.planning.formats import make_recipe
@@ -34,6 +35,7 @@ class Selection:
     pinned: Recipe  # by the recipe file
     drafter_bytes: int
     tower_bytes: int
+    notes: list[str]
 
     @classmethod
     def of(
@@ -45,9 +47,11 @@ class Selection:
         request: Request,
     ) -> Selection:
         _check(request, quant)
-        pinned = {}
+        tower_formats = tower_recipe(checkpoint.tower, quant, target.gpu) if checkpoint.tower else {}
+        pinned: Recipe = {}
+        notes: list[str] = []
         if request.recipe is not None:
-            pinned = read_recipe(Path(request.recipe), _pinnable(checkpoint, assistant))
+            pinned, notes = read_recipe(Path(request.recipe), _pinnable(checkpoint, assistant), tower_formats)
         free = {}
         if request.budget is not None:
             free = {name: matrix for name, matrix in checkpoint.matrices.items() if name not in pinned}
@@ -60,10 +64,10 @@ class Selection:
             drafter_recipe = make_recipe(assistant, quant, target.gpu, pinned)
             drafter = weight_sizes(assistant.config, drafter_recipe, target).total + ALIGNMENT
         if checkpoint.tower:
-            tower = tower_bytes(checkpoint.tower, target, quant) + ALIGNMENT
+            tower = tower_bytes(checkpoint.tower, tower_formats, target) + ALIGNMENT
 
         if request.budget is None:
-            return cls(choices, choices.sizes(choices.widest).total, pinned, drafter, tower)
+            return cls(choices, choices.sizes(choices.widest).total, pinned, drafter, tower, notes)
         budget = parse_size(request.budget, "--budget")
         least = choices.sizes(choices.narrowest).total + drafter + tower
         if budget < least:
@@ -72,7 +76,7 @@ class Selection:
                 f"--budget {request.budget} cannot be met. The least that {weights} is {least} bytes. "
                 f"Use --budget {size_option(least, up=True)}."
             )
-        return cls(choices, budget - drafter - tower, pinned, drafter, tower)
+        return cls(choices, budget - drafter - tower, pinned, drafter, tower, notes)
 
     @property
     def is_tight(self) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from g4export.bundle.weights import ALIGNMENT
 from g4export.config import PLACE_TABLE, ModelConfig
 from g4export.exporter.checkpoint import Tower
-from g4export.exporter.tower_weights import tower_matrices, tower_recipe
+from g4export.exporter.tower_weights import tower_matrices
 from g4export.packing.encoding import Encoding, Format
 from g4export.packing.layout import Layout
 from g4export.plugins.definitions.products import WEIGHTS_PER_BAND
@@ -67,8 +67,7 @@ def weight_sizes(config: ModelConfig, recipe: Recipe, target: Target) -> Sizes:
     return sizes
 
 
-def tower_bytes(tower: Tower, target: Target, quant: str) -> int:
-    recipe = tower_recipe(tower, quant, target.gpu)
+def tower_bytes(tower: Tower, recipe: Recipe, target: Target) -> int:
     return sum(
         _aligned(_table_bytes(matrix.shape, recipe[name]))
         if name == PLACE_TABLE
