@@ -15,6 +15,8 @@ from g4export.runtime.backends.base import snapshot_room
 from g4export.runtime.embeddings import Embeddings
 from g4export.runtime.tower import ImageToken, Tower
 
+_MARK_DISTANCES = (1, 3, 9)  # in chunks, back from a prompt's end
+
 
 @dataclass
 class _Snapshot:
@@ -23,6 +25,9 @@ class _Snapshot:
     floor: int
     length: int
     caches: Any
+
+    def reaches(self, length: int) -> bool:
+        return self.floor <= length <= self.length
 
 
 class Context:
@@ -35,7 +40,8 @@ class Context:
     def __init__(
         self, manifest: Manifest, backend: Backend, embeddings: Embeddings, tower: Tower | None = None
     ) -> None:
-        self.backend, self._embeddings, self._tower = backend, embeddings, tower
+        self.backend = backend
+        self._embeddings, self._tower = embeddings, tower
         self._two_way = bool(tower and tower.config.two_way)
         self.capacity, self.chunk = manifest.max_context, manifest.prefill_chunk
         self.tokens: list[int] = []
@@ -46,7 +52,7 @@ class Context:
         self._most_snapshots, _ = snapshot_room(manifest)
         self._floor = 0
         self._marks: list[int] = []
-        self._snapshots: list[_Snapshot] = []
+        self._snapshots: list[_Snapshot] = []  # the least recently used first
 
     def reset(self) -> None:
         self.tokens, self._marks, self._snapshots = [], [], []
@@ -67,7 +73,7 @@ class Context:
         else:
             self.reset()
         # The next prompt may part from this one where the last did, near its end, or further back.
-        marks = [shared, *(len(prompt) - self.chunk * distance for distance in (1, 3, 9))]
+        marks = [shared, *(len(prompt) - self.chunk * distance for distance in _MARK_DISTANCES)]
         self._marks = [mark for mark in marks if mark > 0][: self._most_snapshots]
         return len(self.tokens)
 
@@ -82,7 +88,10 @@ class Context:
             if self._two_way and end < len(prompt) and isinstance(cut := prompt[end], ImageToken):
                 end -= cut.index  # its tokens see each other, so the image waits for the next chunk
             chunk = prompt[start:end]
-            self.step(chunk, len(chunk) if every_row else int(start + len(chunk) == len(prompt)))
+            if every_row:
+                self.step(chunk, rows=len(chunk))
+            else:
+                self.step(chunk, rows=1 if end >= len(prompt) else 0)
             yield
 
     def step(self, token_ids: Sequence[int], rows: int) -> None:
@@ -92,11 +101,8 @@ class Context:
         if start + count > self._wraps_after:
             self._raise_floor(start + count - self.chunk)
         inputs = self._embeddings.of_step(token_ids, self._tower)
-        inputs[signature.POSITIONS] = np.arange(start, start + count, dtype=np.int32)
-        inputs[signature.HORIZONS] = horizons = inputs[signature.POSITIONS].copy()
-        for index, token in enumerate(token_ids if self._two_way else ()):
-            if isinstance(token, ImageToken):
-                horizons[index] += token.picture.tokens - 1 - token.index
+        inputs[signature.POSITIONS] = positions = np.arange(start, start + count, dtype=np.int32)
+        inputs[signature.HORIZONS] = self._horizons(token_ids, positions)
         inputs[signature.WANTED] = np.arange(count - rows, count, dtype=np.int32)
         self.backend.step(inputs)
         self.tokens += token_ids
@@ -108,18 +114,30 @@ class Context:
         inputs[signature.HORIZONS] = inputs[signature.POSITIONS] - 1
         return self.backend.draft(inputs, row)
 
+    def _horizons(self, token_ids: Sequence[int], positions: np.ndarray) -> np.ndarray:
+        """The last position that each token sees: its own, or in a two-way image that image's last."""
+        horizons = positions.copy()
+        if self._two_way:
+            for index, token in enumerate(token_ids):
+                if isinstance(token, ImageToken):
+                    horizons[index] += token.picture.tokens - 1 - token.index
+        return horizons
+
     def _raise_floor(self, floor: int) -> None:
         passed = [mark for mark in self._marks if self._floor <= mark < floor]
-        if any(all(not s.floor <= mark <= s.length for s in self._snapshots) for mark in passed):
-            del self._snapshots[: max(0, len(self._snapshots) + 1 - self._most_snapshots)]
-            self._snapshots.append(
-                _Snapshot(self._floor, len(self.tokens), self.backend.save_caches(self._rings))
-            )
+        if not all(map(self._is_saved, passed)):
+            if len(self._snapshots) == self._most_snapshots:
+                del self._snapshots[0]  # before the next is made, which may need its memory
+            caches = self.backend.save_caches(self._rings)
+            self._snapshots.append(_Snapshot(self._floor, len(self.tokens), caches))
         self._floor = max(self._floor, floor)
 
+    def _is_saved(self, length: int) -> bool:
+        return any(snapshot.reaches(length) for snapshot in self._snapshots)
+
     def _restore(self, snapshot: _Snapshot) -> None:
-        tokens, self.tokens, self._floor = self.tokens[: snapshot.length], [], 0  # right even if interrupted
+        tokens = self.tokens[: snapshot.length]
+        self.tokens, self._floor = [], 0  # an empty context, should the copy be interrupted
         self.backend.restore_caches(snapshot.caches)
         self._floor, self.tokens = snapshot.floor, tokens
-        # The least recently used goes first.
-        self._snapshots.sort(key=lambda other: other is snapshot)
+        self._snapshots.sort(key=lambda other: other is snapshot)  # moves it to the end

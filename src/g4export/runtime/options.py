@@ -9,6 +9,8 @@ from typing import Any, Literal, TypedDict
 from g4export.config import IMAGE_BUDGETS
 from g4export.errors import OptionError
 
+_SWITCHES = ("speculate", "thinking", "parallel_tool_calls")
+
 
 class Options(TypedDict, total=False):
     max_tokens: int | None
@@ -45,11 +47,9 @@ def check_options(options: Mapping[str, object], kind: type) -> None:
             close = difflib.get_close_matches(name, known, 1)
             advice = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(known)}."
             raise OptionError(f"There is no option {name!r}. {advice}")
-        if name in ("speculate", "thinking", "parallel_tool_calls") and not isinstance(value, bool | None):
+        if value is None:
+            continue
+        if name in _SWITCHES and not isinstance(value, bool):
             raise OptionError(f"{name} is {value!r}. It must be True or False.")
-        if (
-            name == "image_tokens"
-            and value is not None
-            and not (type(value) is int and value in IMAGE_BUDGETS)
-        ):
+        if name == "image_tokens" and not (isinstance(value, int) and value in IMAGE_BUDGETS):
             raise OptionError(f"image_tokens is {value!r}. Use {', '.join(map(str, IMAGE_BUDGETS))}.")

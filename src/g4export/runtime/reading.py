@@ -13,7 +13,9 @@ class StopStrings:
     """Cuts text at the first of them, and holds back what may turn out to be the start of one."""
 
     def __init__(self, stop: str | Sequence[str] | None) -> None:
-        strings = [] if stop is None else [stop] if isinstance(stop, str) else stop
+        strings = [stop] if isinstance(stop, str) else stop
+        if strings is None:
+            strings = []
         if not isinstance(strings, Sequence) or not all(isinstance(one, str) and one for one in strings):
             raise OptionError("stop must be a string or a list of strings, none of them empty.")
         self._strings = list(strings)
@@ -21,20 +23,22 @@ class StopStrings:
         self.found = False
 
     def add(self, text: str) -> str:
-        if not self._strings or self.found:
-            return "" if self.found else text
+        if self.found:
+            return ""
         text = self._held + text
         if starts := [start for string in self._strings if (start := text.find(string)) >= 0]:
             self.found, self._held = True, ""
             return text[: min(starts)]
-        open_ended = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._strings))
-        cut = next(open_ended, len(text))
+        cut = next((index for index in range(len(text)) if self._may_start(text[index:])), len(text))
         self._held = text[cut:]
         return text[:cut]
 
     def finish(self) -> str:
         held, self._held = self._held, ""
         return held
+
+    def _may_start(self, text: str) -> bool:
+        return any(string.startswith(text) for string in self._strings)
 
 
 class Reader:

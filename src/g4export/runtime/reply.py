@@ -68,7 +68,9 @@ class Reply:
 
     def _read(self, tokens: list[int]) -> Delta:
         delta, reader = Delta(), self._reader
-        self._finish_reason = self._decoding.finish_reason or ("cancelled" if self._cancelled else None)
+        self._finish_reason = self._decoding.finish_reason
+        if self._cancelled and not self._finish_reason:
+            self._finish_reason = "cancelled"
         for token in tokens:
             self._token_ids.append(token)
             if self._logprobs:

@@ -42,14 +42,11 @@ class Sampler:
     @classmethod
     def of(cls, defaults: GenerationConfig, seed: int | None = None, **options: float | None) -> Sampler:
         """Options that are None take the checkpoint's defaults."""
-        names = ("temperature", "top_k", "top_p", "min_p")
-        given = {name: value for name, value in options.items() if value is not None}
-        fields: dict[str, Any] = {name: getattr(defaults, name) for name in names} | given
-        return cls(
-            seed=secrets.randbits(63) if seed is None else seed,
-            suppressed_ids=defaults.suppressed_ids,
-            **fields,
-        )
+        fields: dict[str, Any] = {}
+        for name in ("temperature", "top_k", "top_p", "min_p"):
+            fields[name] = getattr(defaults, name) if options.get(name) is None else options[name]
+        seed = secrets.randbits(63) if seed is None else seed
+        return cls(seed=seed, suppressed_ids=defaults.suppressed_ids, **fields)
 
     def __post_init__(self) -> None:
         check_number("temperature", self.temperature, 0, math.inf)
@@ -67,30 +64,35 @@ class Sampler:
             return int(ids[0])
         weights = np.exp((logits.astype(np.float64) - logits[0]) / self.temperature)
         totals = np.cumsum(weights)
-        kept = min(
-            np.searchsorted(totals, self.top_p * totals[-1]) + 1, np.count_nonzero(weights >= self.min_p)
-        )
+        within_top_p = int(np.searchsorted(totals, self.top_p * totals[-1])) + 1
+        kept = min(within_top_p, int(np.count_nonzero(weights >= self.min_p)))
         uniform = np.random.default_rng([int(self.seed) % 2**64, position]).random()
         return int(ids[np.searchsorted(totals[:kept], uniform * totals[kept - 1])])
 
     def _candidates(self, backend: Rows, row: int) -> tuple[np.ndarray, np.ndarray]:
         """Best first."""
-        if count := 1 if self.temperature == 0 else self.top_k:
+        count = 1 if self.temperature == 0 else self.top_k
+        if count:
             ids, logits = backend.top(row, count + len(self.suppressed_ids))
         else:
-            whole = backend.logits(row)
-            best = largest(whole, 1 + len(self.suppressed_ids))[1][-1]
-            ids = np.flatnonzero(~(whole < best + self.temperature * math.log(_NEGLIGIBLE)))
-            ids = ids[np.argsort(-whole[ids], kind="stable")] if np.isfinite(best) else ids[:0]
-            logits = whole[ids]
+            ids, logits = self._all_but_negligible(backend.logits(row))
         if self.suppressed_ids:
             allowed = ~np.isin(ids, self.suppressed_ids)
             ids, logits = ids[allowed], logits[allowed]
-        return ids[: count or None], logits[: count or None]
+        return (ids[:count], logits[:count]) if count else (ids, logits)
+
+    def _all_but_negligible(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        ids, best = largest(logits, 1 + len(self.suppressed_ids))  # so that one of them is allowed
+        if not np.isfinite(best[-1]):
+            return ids, best
+        ids = np.flatnonzero(logits >= best[-1] + self.temperature * math.log(_NEGLIGIBLE))
+        ids = ids[np.argsort(-logits[ids], kind="stable")]
+        return ids, logits[ids]
 
 
 def check_number(name: str, value: object, least: float, most: float, whole: bool = False) -> None:
     fits = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
     if not (fits and least <= value <= most and value != math.inf):  # type: ignore[operator]
         bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise OptionError(f"{name} is {value!r}. It must be a {'whole ' * whole}number, {bounds}.")
+        kind = "whole number" if whole else "number"
+        raise OptionError(f"{name} is {value!r}. It must be a {kind}, {bounds}.")

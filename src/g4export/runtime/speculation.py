@@ -5,12 +5,14 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from g4export.runtime.backends.base import MAX_DECODE_TOKENS
 from g4export.runtime.drafters import Drafter
 
 _MEMORY = 0.95  # the weight that a drafter's record keeps at each new trial
-_LEAST_GAIN = 1.02
+_LEAST_GAIN = 1.02  # the speed against plain decoding below which drafting is not worth it
+_TIMINGS_KEPT = 3
 # An unused drafter makes unverified guesses for this share of the time, in case the text has turned its way.
 _REHEARSAL_SHARE = 0.004
 # A step's cost grows with the context, so measurements expire. Until a size has one, it is assumed cheap.
@@ -18,11 +20,11 @@ _COST_LIFETIME = 256
 _HOPED_COST_OF_A_TOKEN = 0.04
 
 
-class StepCosts:
+class _StepCosts:
     """The seconds that a step of each size takes: the least of its last few, as noise only adds."""
 
     def __init__(self) -> None:
-        self._samples: list[deque[float]] = [deque(maxlen=3) for _ in range(MAX_DECODE_TOKENS)]
+        self._samples: list[deque[float]] = [deque(maxlen=_TIMINGS_KEPT) for _ in range(MAX_DECODE_TOKENS)]
         self._measured_at = [0] * MAX_DECODE_TOKENS
         self._steps = 0
 
@@ -36,12 +38,21 @@ class StepCosts:
 
     def by_drafts(self) -> list[float]:
         """Empty until a plain step has been measured."""
-        costs = [min(self._samples[0])] if self._samples[0] else []
-        for samples in self._samples[1:] if costs else ():
-            costs.append(
-                max(costs[-1], min(samples)) if samples else costs[-1] + costs[0] * _HOPED_COST_OF_A_TOKEN
-            )
+        plain, *longer = self._samples
+        if not plain:
+            return []
+        costs = [min(plain)]
+        for samples in longer:
+            if samples:
+                costs.append(max(costs[-1], min(samples)))
+            else:
+                costs.append(costs[-1] + costs[0] * _HOPED_COST_OF_A_TOKEN)
         return costs
+
+
+class _Plan(NamedTuple):
+    gain: float  # the expected speed, against plain decoding
+    drafts: int
 
 
 class _Record:
@@ -49,23 +60,28 @@ class _Record:
 
     def __init__(self, drafter: Drafter) -> None:
         self.drafter = drafter
-        self.hits, self.trials = 1.0, 2.0
-        self.seconds: deque[float] = deque(maxlen=3)
+        self.hits, self.trials = 1.0, 2.0  # an even chance, until it has a record
+        self.timings: deque[float] = deque(maxlen=_TIMINGS_KEPT)
         self.credit = 0.0  # seconds that it may spend rehearsing
         self.guesses: list[int] = []
 
-    def best(self, costs: Sequence[float], most: int) -> tuple[float, int]:
-        """The speed against plain decoding at the best number of drafts, and that number."""
-        acceptance, each = self.hits / self.trials, min(self.seconds, default=0.0)
-        best, expected_tokens = (_LEAST_GAIN, 0), 1.0
+    @property
+    def draft_seconds(self) -> float:
+        return min(self.timings, default=0.0)
+
+    def best_plan(self, costs: Sequence[float], most: int) -> _Plan:
+        acceptance = self.hits / self.trials
+        best, expected_tokens = _Plan(_LEAST_GAIN, drafts=0), 1.0
         for count in range(1, min(most + 1, len(costs))):
             expected_tokens += acceptance**count
-            best = max(best, (expected_tokens * costs[0] / (costs[count] + count * each), count))
+            seconds = costs[count] + count * self.draft_seconds
+            best = max(best, _Plan(expected_tokens * costs[0] / seconds, count))
         return best
 
     def score(self, chosen: Sequence[int]) -> None:
         for guess, token in zip(self.guesses, chosen, strict=False):
-            self.hits, self.trials = self.hits * _MEMORY + (guess == token), self.trials * _MEMORY + 1
+            self.hits = self.hits * _MEMORY + (guess == token)
+            self.trials = self.trials * _MEMORY + 1
             if guess != token:
                 break
         self.guesses = []
@@ -76,18 +92,18 @@ class Speculator:
 
     def __init__(self, drafters: Sequence[Drafter], clock: Callable[[], float] = time.perf_counter) -> None:
         self._records = [_Record(drafter) for drafter in drafters]
-        self._costs = StepCosts()
+        self._costs = _StepCosts()
         self._clock = clock
 
     def propose(self, tokens: list[int], row: int, most: int) -> list[int]:
         costs = self._costs.by_drafts()
-        plans = [(record.best(costs, most), record) for record in self._records]
+        plans = {record: record.best_plan(costs, most) for record in self._records}
         drafts: list[int] = []
-        for (_, count), record in sorted(plans, key=lambda plan: plan[0], reverse=True):
+        for record in sorted(plans, key=lambda record: plans[record], reverse=True):
             record.guesses = []
-            if count and not drafts:
-                drafts = self._ask(record, tokens, row, count)
-            elif record.credit >= min(record.seconds, default=0.0):
+            if plans[record].drafts and not drafts:
+                drafts = self._ask(record, tokens, row, plans[record].drafts)
+            elif record.credit >= record.draft_seconds:
                 record.credit = 0.0
                 self._ask(record, tokens, row, 1)
         return drafts
@@ -102,7 +118,7 @@ class Speculator:
     def _ask(self, record: _Record, tokens: list[int], row: int, count: int) -> list[int]:
         start = self._clock()
         record.guesses = record.drafter.propose(tokens, row, count)
-        record.seconds.append((self._clock() - start) / count)
+        record.timings.append((self._clock() - start) / count)
         return record.guesses
 
 

@@ -18,7 +18,7 @@ from g4export.runtime.sampling import Rows, Sampler, check_number
 if TYPE_CHECKING:
     from g4export.runtime.constraint import Constraint
 
-MOST_LOGPROBS = 20
+_MOST_LOGPROBS = 20
 _RANGES = {"repetition_penalty": (0.01, 100), "presence_penalty": (-2, 2), "frequency_penalty": (-2, 2)}
 
 
@@ -72,7 +72,7 @@ class Steering:
         self, sampler: Sampler, penalties: Penalties | None, constraint: Constraint | None, top: int | None
     ) -> None:
         if top is not None:
-            check_number("logprobs", top, 0, MOST_LOGPROBS, whole=True)
+            check_number("logprobs", top, 0, _MOST_LOGPROBS, whole=True)
         self._sampler, self._penalties, self._constraint, self._top = sampler, penalties, constraint, top
         self._unsuppressed = dataclasses.replace(sampler, suppressed_ids=())
         self.logprobs: deque[Logprob] = deque()  # for the reply to take
@@ -99,6 +99,8 @@ class Steering:
 
 @dataclasses.dataclass(frozen=True)
 class _Row:
+    """Logits that have been changed, for a sampler to read as it would a backend's."""
+
     values: np.ndarray
 
     def logits(self, row: int) -> np.ndarray:
@@ -110,5 +112,6 @@ class _Row:
 
 def _logprob(logits: np.ndarray, token: int, top: int) -> Logprob:
     ids, best = largest(logits, max(top, 1))
-    total = float(best[0]) + float(np.log(np.exp(logits - best[0]).sum(dtype=np.float64)))
-    return Logprob(token, float(logits[token]) - total, {int(i): float(logits[i]) - total for i in ids[:top]})
+    log_total = float(best[0]) + float(np.log(np.exp(logits - best[0]).sum(dtype=np.float64)))
+    alternatives = {int(other): float(logits[other]) - log_total for other in ids[:top]}
+    return Logprob(token, float(logits[token]) - log_total, alternatives)

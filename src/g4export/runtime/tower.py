@@ -63,14 +63,16 @@ class Tower:
         assert bundle.manifest.tower
         self.config = bundle.manifest.tower
         self._bundle, self._backend, self._untested = bundle, backend, self_test
-        self._recent: dict[bytes, np.ndarray] = {}
+        self._recent: dict[bytes, np.ndarray] = {}  # by digest, the least recently used first
 
     def rows(self, picture: Picture) -> np.ndarray:
         """Float32 [tokens, the model's hidden size]."""
         if self._untested:
             self._self_test()
         rows = self._recent.pop(picture.digest, None)
-        self._recent[picture.digest] = rows = self._encode(picture.pixels) if rows is None else rows
+        if rows is None:
+            rows = self._encode(picture.pixels)
+        self._recent[picture.digest] = rows
         if len(self._recent) > _IMAGES_KEPT:
             del self._recent[next(iter(self._recent))]
         return rows
@@ -95,9 +97,8 @@ class Tower:
     def _encode(self, pixels: np.ndarray) -> np.ndarray:
         file = self._bundle.open_weights()
         try:
-            inputs = tower_inputs(
-                self.config, pixels, file.packed(signature.TOWER_PREFIX + PLACE_TABLE).lookup
-            )
+            places = file.packed(signature.TOWER_PREFIX + PLACE_TABLE)
+            inputs = tower_inputs(self.config, pixels, places.lookup)
         except ValueError as error:
             raise damaged(self._bundle.folder, "the tower's table of places has a bad header") from error
         finally:

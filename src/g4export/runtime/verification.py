@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +17,7 @@ from g4export.runtime.tower import Tower
 
 _DECODED_TOKENS = 3
 _MOST_TELLING_TOLERANCE = 0.75  # unrelated outputs are 1.4 apart
-_TOWER = "the vision tower"
+_LOGITS, _DRAFTER, _TOWER = "the logits", "the drafter", "the vision tower"
 
 
 @dataclass(frozen=True)
@@ -44,36 +44,30 @@ class Verdict:
         if name := self.first_unproven:
             return f"from {name} on, rounding moves this model too far for a fault to show: {figures(name)}"
         tower = f", and {_TOWER} within {figures(_TOWER)}" if _TOWER in self.errors else ""
-        return f"the logits are within {figures('the logits')}{tower}"
+        return f"{_LOGITS} are within {figures(_LOGITS)}{tower}"
 
 
 def compare(bundle: Bundle, backend: Backend, probe: Probe, tower_probe: TowerProbe | None = None) -> Verdict:
     """Runs the probe as a prefill and then some decode steps. It overwrites the backend's caches."""
     manifest, token_ids = bundle.manifest, probe.token_ids.tolist()
-    expected = {"the logits": (signature.LOGITS, probe.logits)}
-    if backend.has_layer_outputs:
-        layers = {f"layer {i}": (signature.layer_output(i), rows) for i, rows in enumerate(probe.layers)}
-        expected = layers | expected
-    actual, routed = defaultdict(list), bool(manifest.model.experts)
-    embeddings = Embeddings(bundle)
-    try:
+    routed = bool(manifest.model.experts)
+    layers = [f"layer {index}" for index in range(len(probe.layers))]
+    shown_layers = layers if backend.has_layer_outputs else []
+    expected = dict(zip(shown_layers, probe.layers, strict=False)) | {_LOGITS: probe.logits}
+    actual: dict[str, list[np.ndarray]] = {name: [] for name in expected}
+    with closing(Embeddings(bundle)) as embeddings:
         context = Context(manifest, backend, embeddings)
         for end in range(max(1, len(token_ids) - _DECODED_TOKENS), len(token_ids) + 1):
             for _ in context.prefill(token_ids[:end], every_row=True):
-                for name, (output, _) in expected.items():
-                    rows = backend.output(output)
-                    actual[name].append(rows[:, probe.columns] if output == signature.LOGITS else rows.copy())
-        errors = {
-            name: distance(np.concatenate(actual[name]), rows, routed) for name, (_, rows) in expected.items()
-        }
+                for index, name in enumerate(shown_layers):
+                    actual[name].append(backend.output(signature.layer_output(index)).copy())
+                actual[_LOGITS].append(backend.output(signature.LOGITS)[:, probe.columns])
+        errors = {name: distance(np.concatenate(actual[name]), expected[name], routed) for name in expected}
         if probe.draft_hidden.size:
             context.draft(token_ids[0], row=0)
             hidden = backend.output(signature.DRAFTER_PREFIX + signature.NEXT_HIDDEN)
-            errors["the drafter"] = distance(hidden, probe.draft_hidden, routed)
-    finally:
-        embeddings.close()
-    names = [*(f"layer {index}" for index in range(len(probe.layers))), "the logits", "the drafter"]
-    limits = dict(zip(names, tolerances(manifest, probe.noise), strict=False))
+            errors[_DRAFTER] = distance(hidden, probe.draft_hidden, routed)
+    limits = dict(zip([*layers, _LOGITS, _DRAFTER], tolerances(manifest, probe.noise), strict=False))
     if tower_probe:
         errors[_TOWER], limits[_TOWER] = Tower(bundle, backend).compare(tower_probe)
     return Verdict(errors, limits)

@@ -13,7 +13,7 @@ NAME = r"[\w.:-]+"
 BARE_WORD = r'[^{}\[\],:"]+'
 
 _HEAD = re.compile(rf"\s*call:({NAME})\s*(?=\{{)")
-_STRING_OR_WORD = re.compile(rf'"(?:\\.|[^"\\])*"|({BARE_WORD})(:?)')
+_STRING_OR_WORD = re.compile(rf'"(?:\\.|[^"\\])*"|(?P<word>{BARE_WORD})(?P<colon>:?)')
 _PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}  # older templates print None
 
 
@@ -34,6 +34,7 @@ def parse_call(pieces: Sequence[str]) -> ToolCall | None:
 
 
 def _as_json(match: re.Match[str]) -> str:
-    if not (word := (match[1] or "").strip()):
+    """Quotes a bare key, and leaves JSON's own strings alone."""
+    if not (word := (match["word"] or "").strip()):
         return match[0]
-    return json.dumps(word) + ":" if match[2] else _PYTHON_WORDS.get(word, word)
+    return json.dumps(word) + ":" if match["colon"] else _PYTHON_WORDS.get(word, word)

@@ -21,7 +21,8 @@ def checked_messages(messages: Sequence[Message]) -> tuple[list[dict[str, Any]],
     images: ImageParts = {}
     checked, may_answer = [], False
     for index, given in enumerate(messages):
-        checked.append(message := _message(given, f"messages[{index}]", images))
+        message = _message(given, f"messages[{index}]", images)
+        checked.append(message)
         if message["role"] != "tool":
             may_answer = bool(message.get("tool_calls"))
         elif not may_answer:  # Gemma 4's template would drop it

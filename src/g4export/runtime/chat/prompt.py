@@ -35,12 +35,10 @@ class Prompter:
         image_tokens: int | None = None,
     ) -> list[int]:
         """Only the template can write a control token. In what the caller gave, their spellings are text."""
-        for name, variable, wanted in (
-            ("tools", "tools", functions),
-            ("thinking", "enable_thinking", thinking),
-        ):
-            if wanted and not (variable in self._source and self.markers.complete):
-                raise OptionError(f"This bundle's chat format has no {name}. Leave that option out.")
+        if functions:
+            self._need_support("tools", variable="tools")
+        if thinking:
+            self._need_support("thinking", variable="enable_thinking")
         checked, images = checked_messages(messages)
         if images and not (self._manifest and self._manifest.tower):
             raise OptionError(
@@ -61,6 +59,11 @@ class Prompter:
         from g4export.runtime.chat.pictures import with_images
 
         return with_images(token_ids, images, image_tokens, self._tokenizer, self._manifest)
+
+    def _need_support(self, option: str, variable: str) -> None:
+        """A template that never reads the variable would ignore the option."""
+        if variable not in self._source or not self.markers.complete:
+            raise OptionError(f"This bundle's chat format has no {option}. Leave that option out.")
 
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -28,7 +28,7 @@ class _Thought:
             return ""
         if self._headed:
             text, self._headed = text.removeprefix(THOUGHT_HEADING), False
-        self._held = "\n" * text.endswith("\n")
+        self._held = "\n" if text.endswith("\n") else ""
         return text.removesuffix("\n")
 
 
@@ -57,7 +57,7 @@ class ChatReader(Reader):
         if token_id == markers.quote:
             self._call.append("")
             return
-        self._close(delta, CALL_CLOSE * within_call)
+        self._close(delta, CALL_CLOSE if within_call else "")
         if opens_call:
             self._call = [""]
         elif token_id == markers.thought_open:

@@ -22,7 +22,8 @@ class Tools:
 
     @classmethod
     def of(cls, options: ChatOptions) -> Tools:
-        declared, choice = _functions(options.get("tools") or []), options.get("tool_choice") or "auto"
+        declared = _functions(options.get("tools") or [])
+        choice = options.get("tool_choice") or "auto"
         parallel = options.get("parallel_tool_calls") is not False
         if isinstance(choice, Mapping):
             name = function_of(choice, "tool_choice")["name"]
@@ -33,7 +34,8 @@ class Tools:
             raise OptionError(f'tool_choice is {choice!r}. It must be "auto", "none", "required" or a tool.')
         if choice == "required" and not declared:
             raise OptionError('tool_choice is "required", and there are no tools. Give at least one.')
-        return cls(declared, [] if choice == "none" else declared, choice == "required", parallel)
+        allowed = [] if choice == "none" else declared
+        return cls(declared, allowed, required=choice == "required", parallel=parallel)
 
     @property
     def enforced(self) -> bool:

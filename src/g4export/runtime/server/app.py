@@ -28,7 +28,7 @@ class Service:
 
 
 def create_app(model: Model, service: Service) -> FastAPI:
-    queue, tokenizer, most = Queue(service.max_queue), model._need_tokenizer(), service.max_body_bytes
+    queue, tokenizer = Queue(service.max_queue), model._need_tokenizer()
     card = {
         "id": service.name,
         "object": "model",
@@ -43,7 +43,8 @@ def create_app(model: Model, service: Service) -> FastAPI:
         if service.api_key and not hmac.compare_digest(given, service.api_key.encode()):
             raise ApiError(401, "Send the server's API key, as Authorization: Bearer KEY.", "invalid_api_key")
 
-    app, v1 = FastAPI(openapi_url=None), APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
+    app = FastAPI(openapi_url=None)
+    v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
 
     @app.get("/health")
     async def health() -> Response:
@@ -61,12 +62,12 @@ def create_app(model: Model, service: Service) -> FastAPI:
 
     @v1.post("/chat/completions")
     async def chat(request: Request) -> Response:
-        body = ChatBody.parse(await _read(request, most))
+        body = ChatBody.parse(await _read(request, service.max_body_bytes))
         return Completion(model, queue, body, ChatForm(service.name, tokenizer))
 
     @v1.post("/completions")
     async def complete(request: Request) -> Response:
-        body = TextBody.parse(await _read(request, most))
+        body = TextBody.parse(await _read(request, service.max_body_bytes))
         return Completion(model, queue, body, TextForm(service.name, tokenizer))
 
     app.include_router(v1)

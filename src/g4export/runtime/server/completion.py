@@ -34,11 +34,9 @@ class Completion(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._queue.place():
+            answer = asyncio.create_task(self._answer(scope, receive, send))
             # With the body read, the only message left to receive is that the client has gone.
-            answer, left = (
-                asyncio.create_task(self._answer(scope, receive, send)),
-                asyncio.ensure_future(receive()),
-            )
+            left = asyncio.ensure_future(receive())
             try:
                 await asyncio.wait([answer, left], return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -70,7 +68,8 @@ class Completion(Response):
             async with contextlib.aclosing(self._queue.run(reply)) as deltas:
                 async for delta in deltas:
                     await event(form.chunk(delta))
-            await event(form.chunk(Delta(), result := reply.finish()))
+            result = reply.finish()
+            await event(form.chunk(Delta(), result))
             if options and options.include_usage:
                 await event(form.usage_chunk(result))
         except Exception as error:  # the status has been sent, so the error goes in the stream
