@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -11,10 +12,11 @@ from g4export import api
 from g4export import demo as toy
 from g4export.bundle.reader import Bundle
 from g4export.cli.describe import bundle_fields
-from g4export.cli.output import ConsoleProgress, log, print_fields
+from g4export.cli.output import ConsoleProgress, acceptance_text, log, print_fields
 from g4export.cli.verify import verify
 from g4export.errors import TargetError
 from g4export.runtime.drafters import Assistant
+from g4export.runtime.results import Generation
 from g4export.runtime.speculation import FixedSpeculator
 from g4export.targets import TARGETS
 
@@ -35,37 +37,27 @@ def demo(context: click.Context, output: str | None, target: str) -> None:
     folder = api.build(toy.TARGET, folder, target=target, drafter=toy.ASSISTANT, _progress=ConsoleProgress())
     log("")
     print_fields(bundle_fields(Bundle(folder)))
-    drafted = accepted = right = 0
     with api.load(folder) as model:
         # A toy's step costs little more than a draft, so the adaptive length would seldom draft at all.
         model._speculator = FixedSpeculator(Assistant(model._context), _DRAFTS)
+        right = drafted = accepted = 0
         for task in toy.tasks()[:_SHOWN_TASKS]:
             reply, is_right = task.attempt(model)
-            calls = "".join(f"calls {call.name} with {call.arguments}" for call in reply.tool_calls)
-            click.echo()
-            print_fields(
-                [
-                    (task.messages[-1]["role"].title(), task.messages[-1]["content"]),
-                    ("Toy", reply.text + calls),
-                ]
-            )
-            drafted, accepted, right = (
-                drafted + reply.stats.drafted,
-                accepted + reply.stats.accepted,
-                right + is_right,
-            )
+            _print_exchange(task.messages[-1], reply)
+            right += is_right
+            drafted += reply.stats.drafted
+            accepted += reply.stats.accepted
+    drafts = f"{acceptance_text(accepted, drafted)}, at {_DRAFTS} a step"
     click.echo()
-    print_fields(
-        [
-            ("Answers", f"{right} of {_SHOWN_TASKS} right"),
-            (
-                "Drafts",
-                f"{accepted} of {drafted} accepted ({accepted / max(drafted, 1):.0%}), at {_DRAFTS} a step",
-            ),
-        ]
-    )
+    print_fields([("Answers", f"{right} of {_SHOWN_TASKS} right"), ("Drafts", drafts)])
     context.invoke(verify, folder=str(folder))
     if right < _SHOWN_TASKS:
         raise TargetError(
             "The toy got an answer wrong, which a sound engine does not. Run `g4export doctor`."
         )
+
+
+def _print_exchange(message: dict[str, Any], reply: Generation) -> None:
+    calls = "".join(f"calls {call.name} with {call.arguments}" for call in reply.tool_calls)
+    click.echo()
+    print_fields([(message["role"].title(), message["content"]), ("Toy", reply.text + calls)])

@@ -24,20 +24,16 @@ def bundle_fields(bundle: Bundle) -> Fields:
     manifest, index = bundle.manifest, bundle.weight_index()
     yield "Bundle", f"{bundle.folder} ({size_text(sum(record.size for record in manifest.files.values()))})"
     yield "Source", f"{manifest.source.name} ({manifest.source.format})"
-    yield from _model_fields(manifest.model)
+    yield "Model", _model_text(manifest.model)
     yield "Target", f"{manifest.target}: {target_of(manifest.target, manifest.form).summary}"
     formats = _by_format((extent.format, extent.nbytes) for extent in index.values())
     yield "Weights", f"{size_text(manifest.files[WEIGHTS].size)}, --quant {manifest.quant} ({formats})"
     if table := index.get("embed_tokens_per_layer"):
-        yield (
-            "",
-            f"{size_text(table.nbytes)} of that is the per-layer table, which is read from disk by the row",
-        )
+        size = size_text(table.nbytes)
+        yield "", f"{size} of that is the per-layer table, which is read from disk by the row"
     caches = sum(map(math.prod, manifest.cache_shapes.values())) * np.dtype(manifest.cache_dtype).itemsize
-    yield (
-        "Context",
-        f"{manifest.max_context} tokens in chunks of {manifest.prefill_chunk}; caches of {size_text(caches)}",
-    )
+    tokens = f"{manifest.max_context} tokens in chunks of {manifest.prefill_chunk}"
+    yield "Context", f"{tokens}; caches of {size_text(caches)}"
     yield "Drafter", "an assistant, and prompt lookup" if manifest.drafter else "prompt lookup"
     yield "Text", _text_support(TOKENIZER in manifest.files, CHAT_TEMPLATE in manifest.files)
     yield "Images", _image_support(manifest.tower)
@@ -46,7 +42,7 @@ def bundle_fields(bundle: Bundle) -> Fields:
 
 def checkpoint_fields(checkpoint: Checkpoint) -> Fields:
     yield "Source", f"{checkpoint.name} ({checkpoint.format})"
-    yield from _model_fields(checkpoint.config)
+    yield "Model", _model_text(checkpoint.config)
     sizes = ((matrix.encoding.format, *matrix.shape) for matrix in checkpoint.matrices.values())
     yield (
         "Weights",
@@ -61,29 +57,29 @@ def checkpoint_fields(checkpoint: Checkpoint) -> Fields:
 def layer_table(config: ModelConfig) -> Iterator[str]:
     yield "Layer  Attention     Heads  KV heads  Head size    MLP  Cache"
     for index, layer in enumerate(config.layers):
-        owner, kind = config.cache_of(index), f"window {layer.window}" if layer.window else "full"
-        cache = (
-            "its own"
-            if owner == index
-            else "reads the target's"
-            if owner is None
-            else f"reads layer {owner}'s"
-        )
+        kind = f"window {layer.window}" if layer.window else "full"
         sizes = f"{layer.heads:>7}{layer.kv_heads:>10}{layer.head_dim:>11}{layer.mlp_width:>7}"
-        yield f"{index:>5}  {kind:<12}{sizes}  {cache}"
+        yield f"{index:>5}  {kind:<12}{sizes}  {_cache_text(config, index)}"
 
 
-def _model_fields(config: ModelConfig) -> Fields:
+def _cache_text(config: ModelConfig, layer: int) -> str:
+    owner = config.cache_of(layer)
+    if owner is None:
+        return "reads the target's"
+    return "its own" if owner == layer else f"reads layer {owner}'s"
+
+
+def _model_text(config: ModelConfig) -> str:
+    name = f"{config.family} assistant" if config.backbone_size else config.family
     weights = sum(map(math.prod, config.tensor_shapes().values()))
     count = f"{weights / 1e9:.2f}B" if weights >= 1e9 else f"{weights / 1e6:.1f}M"
-    parts = [config.family + " assistant" * bool(config.backbone_size), f"{count} weights"]
-    parts.append(
-        f"{len(config.layers)} layers" + f" ({config.shared_layers} KV-shared)" * bool(config.shared_layers)
-    )
-    parts.append(f"hidden size {config.hidden_size}")
+    layers = f"{len(config.layers)} layers"
+    if config.shared_layers:
+        layers += f" ({config.shared_layers} KV-shared)"
+    parts = [name, f"{count} weights", layers, f"hidden size {config.hidden_size}"]
     if config.experts:
         parts.append(f"{config.experts_used} of {config.experts} experts")
-    yield "Model", ", ".join(parts)
+    return ", ".join(parts)
 
 
 def _by_format(sizes: Iterable[tuple[str, int]]) -> str:

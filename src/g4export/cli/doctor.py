@@ -29,16 +29,12 @@ _SHOWN = re.compile(
 def doctor() -> None:
     """Report what this machine can run, and what to install for the rest."""
     gpu, release, packages = find_gpu(), _jetson_release(), _packages()
-    system = f"Jetson Linux {release}" if release else platform.system()
-    system += " (WSL2)" * ("microsoft" in platform.release().lower())
+    compiling = "ready" if "torch" in packages else "no torch: this install runs bundles, and finishes them"
     fields = [
-        ("g4export", f"{__version__} on Python {platform.python_version()}, {system}, {platform.machine()}"),
+        ("g4export", f"{__version__} on Python {platform.python_version()}, {_system_text(release)}"),
         ("GPU", _gpu_text(release)),
         ("Packages", ", ".join(f"{name} {version}" for name, version in sorted(packages.items()))),
-        (
-            "Compiling",
-            "ready" if "torch" in packages else "no torch: this install runs bundles, and finishes them",
-        ),
+        ("Compiling", compiling),
         ("Target", f"cpu: {_cpu_text(packages)}"),
         *(("Target", f"{target}: {_target_text(target, gpu, release)}") for target in GPU_TARGETS),
         ("Target", f"auto: {best_target()}"),
@@ -47,13 +43,23 @@ def doctor() -> None:
     print_fields(fields)
 
 
+def _system_text(release: int | None) -> str:
+    system = f"Jetson Linux {release}" if release else platform.system()
+    if "microsoft" in platform.release().lower():
+        system += " (WSL2)"
+    return f"{system}, {platform.machine()}"
+
+
 def _gpu_text(release: int | None) -> str:
     try:
         gpu = the_gpu()
     except TargetError as error:
-        refused = bool(release) and "CUDA_ERROR" in str(error)
-        return f"none found: {error}" + ". Is this user in the host's video and render groups?" * refused
-    memory = size_text(gpu.total_bytes) + " shared with the CPU" * gpu.integrated
+        if release and "CUDA_ERROR" in str(error):  # a Jetson's driver is there, and has refused
+            return f"none found: {error}. Is this user in the host's video and render groups?"
+        return f"none found: {error}"
+    memory = size_text(gpu.total_bytes)
+    if gpu.integrated:
+        memory += " shared with the CPU"
     return f"{gpu}, {memory}; the driver runs CUDA up to {gpu.cuda_version[0]}.{gpu.cuda_version[1]}"
 
 
@@ -72,11 +78,11 @@ def _target_text(target: str, gpu: Gpu | None, release: int | None) -> str:
         if gpu:
             check_arch(target, gpu.arch)
     except TargetError:
-        return f"{problem}."
+        return f"{problem}."  # no package would help
     if gpu is None and not release and not shutil.which("nvidia-smi"):
         return f"{problem}. It needs an NVIDIA GPU and its driver."
     if not release:
-        first = "pip uninstall onnxruntime onnxruntime-gpu && " * (target == "cuda")
+        first = "pip uninstall onnxruntime onnxruntime-gpu && " if target == "cuda" else ""
         return f"{problem}. Run `{first}pip install -r requirements/{target}.txt`."
     if target != "tensorrt":
         return f"{problem}. On a Jetson, use tensorrt."

@@ -36,15 +36,16 @@ def verify(folder: str, reference: str | None, lora: str | None, emulate: bool, 
         checkpoint = read_checkpoint(reference, lora, text_only=tower_probe is None)
         probe = probe_source(bundle, checkpoint, probe.token_ids.tolist())
         tower_probe = tower_probe and probe_source_tower(bundle, checkpoint)
-    with closing(
-        open_backend(bundle, Settings(threads, emulate, layer_outputs=True, self_test=False))
-    ) as backend:
+    settings = Settings(threads=threads, emulate=emulate, layer_outputs=True, self_test=False)
+    with closing(open_backend(bundle, settings)) as backend:
         verdict = compare(bundle, backend, probe, tower_probe)
     if not bundle.is_intact(WEIGHTS):
         raise damaged(bundle.folder, f"{WEIGHTS} has the wrong checksum, and {verdict}")
     if verdict.first_difference:
         raise BundleError(f"On {backend.description}, {folder} does not match {against}: {verdict}.")
-    heading, finding = (
-        ("Inconclusive", "is whole, but against") if verdict.first_unproven else ("OK", "matches")
-    )
-    click.echo(f"{heading}: on {backend.description}, {folder} {finding} {against}: {verdict}.")
+    if verdict.first_unproven:
+        click.echo(
+            f"Inconclusive: on {backend.description}, {folder} is whole, but against {against}: {verdict}."
+        )
+    else:
+        click.echo(f"OK: on {backend.description}, {folder} matches {against}: {verdict}.")
