@@ -21,7 +21,7 @@ QUESTION_TOKENS = 20
 def chat_requests(model, tokens):
     rules = " ".join(f"Rule {index}: keep door {index * 7} shut after dark." for index in range(tokens))
     tokenizer = model._need_tokenizer()
-    system = {"role": "system", "content": tokenizer.library.decode(tokenizer.encode(rules)[1 : tokens + 1])}
+    system = {"role": "system", "content": tokenizer.decode(tokenizer.encode(rules)[1 : tokens + 1])}
     return model.stream_chat, [[system, {"role": "user", "content": question}] for question in QUESTIONS]
 
 

@@ -16,15 +16,14 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
 import psutil
 
 import g4export
+from g4export import demo
 
-TASKS = Path(g4export.__file__).with_name("demo") / "tasks.jsonl"
 MOST_GROWTH = 0.02  # of resident memory, from the first quarter's end to the last request
 
 
@@ -32,14 +31,9 @@ def requests_and_answers(bundle):
     """The demo's tasks: plain, with thinking, with tools, and held to JSON."""
     pairs = []
     with g4export.load(bundle, threads=1) as model:
-        for task in map(json.loads, TASKS.read_text("utf-8").splitlines()):
-            thinking, as_json = task.get("enable_thinking", False), task["kind"] == "capital_as_json"
-            body = {
-                "messages": task["messages"],
-                "tools": task.get("tools"),
-                "temperature": 0,
-                "max_tokens": 200,
-            }
+        for task in demo.tasks():
+            thinking, as_json = task.enable_thinking, task.kind == "capital_as_json"
+            body = {"messages": task.messages, "tools": task.tools, "temperature": 0, "max_tokens": 200}
             model.reset()
             reply = model.chat(**body, thinking=thinking, json_schema={"type": "object"} if as_json else None)
             body["reasoning_effort"] = "low" if thinking else "none"
@@ -125,12 +119,8 @@ def main():
     print(f"Speed: {len(outcomes) / elapsed:.1f} requests/s from {arguments.clients} clients")
     print("Latency: median {:.2f} s, 99th percentile {:.2f} s".format(*np.percentile(seconds, [50, 99])))
     print("Resident MiB after each quarter:", ", ".join(f"{size:.1f}" for size in quarters))
-    print(
-        f"Server: exit status {server.returncode}, {len(complaints)} complaints\n",
-        *complaints[:20],
-        sep="",
-        end="",
-    )
+    print(f"Server: exit status {server.returncode}, {len(complaints)} complaints")
+    sys.stdout.writelines(complaints[:20])
     grew = quarters[-1] > quarters[0] * (1 + MOST_GROWTH)
     sys.exit(bool(set(outcomes) - {"right", "dropped"} or grew or complaints or server.returncode))
 

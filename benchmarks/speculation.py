@@ -6,6 +6,7 @@ imposed: each draft is replaced by the right token with that probability. Step t
 
 import random
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -20,7 +21,7 @@ from g4export.runtime.drafters import Assistant, PromptLookup
 from g4export.runtime.sampling import Sampler
 from g4export.runtime.speculation import Speculator
 
-TURN = 4
+TURN = 4  # tokens that one copy decodes before the other does
 PASSAGE = (
     "The harbour ferry leaves at seven and again at noon. Tickets are sold at the blue hut by the pier, and "
     "bicycles travel free. In winter the noon sailing is cancelled whenever the wind is above force six. "
@@ -76,10 +77,8 @@ def main(folder, trained, tokens, rounds):
     workspace, prompt = Workspace(folder), np.random.default_rng(0).integers(3, 200_000, 512).tolist()
     bundle = workspace.bundle(workspace.gguf("e2b"), "--drafter", workspace.assistant("e2b"), name="drafted")
     with g4export.load(bundle) as other, g4export.load(bundle) as model:
-        truth, context = (
-            prompt + model.generate(prompt, max_tokens=tokens, speculate=False).token_ids,
-            model._context,
-        )
+        context = model._context
+        truth = prompt + model.generate(prompt, max_tokens=tokens, speculate=False).token_ids
         pairs = [
             (seconds_of(context.step, [token], 1), seconds_of(context.draft, token, 0))
             for token in prompt[:32]
@@ -87,18 +86,15 @@ def main(folder, trained, tokens, rounds):
         step, draft = np.median(pairs, 0)
         print(f"On {model._backend.description}, a draft is {draft / step:.1%} of a decode step")
         for acceptance in (0, 0.5, 0.7, 0.9):
-            drafter = Imposed(context, truth, acceptance)
-            result = paired_speedup(
-                (other, model), prompt, tokens, rounds, lambda drafter=drafter: Speculator([drafter])
-            )
+            new_speculator = partial(Speculator, [Imposed(context, truth, acceptance)])
+            result = paired_speedup((other, model), prompt, tokens, rounds, new_speculator)
             print(f"Imposed acceptance {acceptance:.0%}: {result}")
     if trained:
         bundle = workspace.bundle(trained)
         with g4export.load(bundle) as other, g4export.load(bundle) as model:
             prompt = f"Notice:\n{PASSAGE}\n\nThe same notice again:\nThe harbour"
-            result = paired_speedup(
-                (other, model), model._token_ids(prompt), 56, 5, lambda: Speculator([PromptLookup()])
-            )
+            ids, new_speculator = model._token_ids(prompt), partial(Speculator, [PromptLookup()])
+            result = paired_speedup((other, model), ids, tokens=56, rounds=5, new_speculator=new_speculator)
             print(f"Prompt lookup, {trained.name} copying a passage: {result}")
 
 

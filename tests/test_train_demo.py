@@ -4,9 +4,10 @@ import pytest
 import torch
 from transformers import AutoTokenizer, Gemma4AssistantForCausalLM
 
+from g4export import demo
 from scripts.train_demo import DEMO_FOLDER
 from scripts.train_demo.__main__ import write_tasks
-from scripts.train_demo.evaluate import load_target, margin, read_tasks, rounds_of
+from scripts.train_demo.evaluate import load_target, margin, rounds_of
 from scripts.train_demo.tokenizer import encode
 
 
@@ -17,7 +18,7 @@ def tokenizer():
 
 @pytest.fixture(scope="module")
 def conversations(tokenizer):
-    return [encode(tokenizer, task) for task in read_tasks(DEMO_FOLDER)[:40]]
+    return [encode(tokenizer, task) for task in demo.tasks()[:40]]
 
 
 def test_the_toy_fits_in_8_mb():
@@ -26,7 +27,7 @@ def test_the_toy_fits_in_8_mb():
 
 def test_the_tasks_are_what_the_script_writes(tmp_path):
     write_tasks(tmp_path / "tasks.jsonl")
-    assert read_tasks(tmp_path) == read_tasks(DEMO_FOLDER)
+    assert demo.tasks(tmp_path) == demo.tasks()
 
 
 def test_the_toy_multiplies(tokenizer):

@@ -1,6 +1,5 @@
 """Score the trained toy pair on its tasks, in transformers: python -m scripts.train_demo.evaluate"""
 
-import json
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,8 +10,8 @@ import torch
 from transformers import AutoTokenizer, Gemma4AssistantForCausalLM, Gemma4ForCausalLM
 from transformers.utils import ModelOutput
 
+from g4export import demo
 from scripts.train_demo import DEMO_FOLDER
-from scripts.train_demo.tasks import Task
 from scripts.train_demo.tokenizer import encode
 
 
@@ -38,10 +37,6 @@ def accepted_drafts(
             return accepted
         hidden = draft.last_hidden_state
     return len(wanted)
-
-
-def read_tasks(folder: Path) -> list[Task]:
-    return [Task(**json.loads(line)) for line in (folder / "tasks.jsonl").read_text().splitlines()]
 
 
 def load_target(folder: Path, bits: int | None = None) -> Gemma4ForCausalLM:
@@ -79,9 +74,9 @@ def rounds_of(
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path), default=DEMO_FOLDER)
 def main(folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(folder / "target")
-    tasks = read_tasks(folder)
+    tasks = demo.tasks(folder)
     encoded = [encode(tokenizer, task) for task in tasks]
-    for name, bits in {"INT4": 4, "INT8": 8, "Float": None}.items():
+    for name, bits in {"INT4": 4, "INT8": 8, "Float": None}.items():  # the last also scores the assistant
         target = load_target(folder, bits)
         margins = [margin(target, *ids) for ids in encoded]
         wrong = Counter(task.kind for task, lead in zip(tasks, margins, strict=True) if lead <= 0)

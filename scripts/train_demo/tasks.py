@@ -1,9 +1,9 @@
 """Whole conversations: an exchange, with perhaps a system prompt, a tool, an earlier turn or thinking."""
 
-from dataclasses import dataclass
 from random import Random
 from typing import Any
 
+from g4export.demo import Task
 from scripts.train_demo import exchanges
 from scripts.train_demo.exchanges import Exchange, Message
 
@@ -32,19 +32,6 @@ EARLIER_TURNS = [
 SYSTEM_PROMPTS = ["You are a helpful assistant.", "You are a toy model.", "Be brief.", "Answer the user."]
 TOOL_DESCRIPTIONS = ["Get the weather in a city.", "Get the current weather", "The weather for a city", ""]
 CITY_DESCRIPTIONS = ["", "", "The city", "The name of the city."]
-
-
-@dataclass(frozen=True)
-class Task:
-    kind: str
-    messages: list[Message]
-    reply: str  # what the model should write, with its markers and without the stop token
-    tools: list[dict[str, Any]] | None = None
-    enable_thinking: bool = False
-
-    @property
-    def stop_token(self) -> str:
-        return "<|tool_response>" if self.reply.endswith("<tool_call|>") else "<turn|>"
 
 
 def weather_tools(description: str, city_description: str = "") -> list[dict[str, Any]]:

@@ -9,10 +9,9 @@ from pathlib import Path
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import GemmaTokenizer
 
-from scripts.train_demo.tasks import Task
+from g4export.demo import Task
 
 VOCAB_SIZE = 1024
-STOP_IDS = [1, 106, 50]
 MARKERS = {
     "<pad>": 0,
     "<eos>": 1,
@@ -32,6 +31,7 @@ MARKERS = {
     "<|turn>": 105,
     "<turn|>": 106,
 }
+STOP_IDS = [MARKERS[marker] for marker in ("<eos>", "<turn|>", "<|tool_response>")]
 FIXED_IDS = MARKERS | {"\n": 107} | {f"<0x{byte:02X}>": 108 + byte for byte in range(256)}
 SPACE = "\u2581"
 
@@ -57,10 +57,9 @@ def render_prompt(tokenizer: GemmaTokenizer, task: Task) -> str:
 
 def encode(tokenizer: GemmaTokenizer, task: Task) -> tuple[list[int], list[int]]:
     """The ids of the prompt, and those of the reply with its stop token."""
+    stop = "<|tool_response>" if task.reply.endswith("<tool_call|>") else "<turn|>"
     backend = tokenizer.backend_tokenizer
-    return backend.encode(render_prompt(tokenizer, task)).ids, backend.encode(
-        task.reply + task.stop_token
-    ).ids
+    return backend.encode(render_prompt(tokenizer, task)).ids, backend.encode(task.reply + stop).ids
 
 
 def train_tokenizer(tasks: Iterable[Task]) -> GemmaTokenizer:

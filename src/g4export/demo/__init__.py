@@ -19,7 +19,7 @@ TARGET, ASSISTANT = _FOLDER / "target", _FOLDER / "assistant"
 class Task:
     kind: str
     messages: list[dict[str, Any]]
-    reply: str  # the right one, with its markers
+    reply: str  # the right one, with its markers and without the stop token
     tools: list[dict[str, Any]] | None = None
     enable_thinking: bool = False
 
@@ -28,10 +28,9 @@ class Task:
         reply = model.chat(
             self.messages, tools=self.tools, thinking=self.enable_thinking, temperature=0, max_tokens=128
         )
-        spelled = model._need_tokenizer().library.decode(reply.token_ids, skip_special_tokens=False)
-        return reply, spelled == self.reply
+        return reply, model._need_tokenizer().decode(reply.token_ids) == self.reply
 
 
-def tasks() -> list[Task]:
-    """The first five are one of each sort."""
-    return [Task(**json.loads(line)) for line in (_FOLDER / "tasks.jsonl").read_text("utf-8").splitlines()]
+def tasks(folder: Path = _FOLDER) -> list[Task]:
+    """The first five are those that `g4export demo` shows."""
+    return [Task(**json.loads(line)) for line in (folder / "tasks.jsonl").read_text("utf-8").splitlines()]
