@@ -9,6 +9,7 @@ import pytest
 from bundles import tiny_bundle
 
 import g4export
+from g4export.bundle.reader import Bundle
 from g4export.runtime.backends import ort_cuda
 from g4export.runtime.backends.availability import obstacle
 from g4export.runtime.backends.gpu import cache_folder, driver
@@ -22,8 +23,7 @@ class Machine:
 
     def bundle(self, family, target, quant="none", **options):
         """A copy with no engines yet."""
-        self.folder = self._scratch / f"{family}-{target}"
-        return shutil.copytree(tiny_bundle(family, target, quant, no_engine=True, **options), self.folder)
+        return self.copy(tiny_bundle(family, target, quant, no_engine=True, **options))
 
     def copy(self, bundle):
         self.folder = shutil.copytree(bundle, self._scratch / "copy")
@@ -34,10 +34,11 @@ class Machine:
 
 
 class RealMachine(Machine):
-    def bundle(self, family, target, *arguments, **options):
+    def copy(self, bundle):
+        target = Bundle(bundle).manifest.target
         if problem := obstacle(target):
             pytest.skip(f"needs a GPU for {target}: {problem}")
-        return super().bundle(family, target, *arguments, **options)
+        return super().copy(bundle)
 
 
 # The real registry takes each plugin once, so one package serves every test.

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from bundles import assistant_checkpoint, tiny_bundle, tiny_checkpoint
@@ -15,6 +16,7 @@ from g4export.runtime.backends.availability import best_target
 from g4export.runtime.backends.gpu import cache_folder
 from g4export.runtime.backends.gpu.driver import find_gpu, the_gpu
 from g4export.runtime.backends.tensorrt import engines
+from tests.tensorrt.conftest import Machine
 from tests.tensorrt.stand_in_engines import stand_in_builder
 
 RTX = "tensorrt-rtx"
@@ -140,10 +142,15 @@ def test_a_gpu_bundle_says_why_it_cannot_run(no_gpu, target):
         g4export.load(tiny_bundle("e2b", target, "none", no_engine=True))
 
 
+def test_a_bundle_for_a_later_releases_target_is_refused(tmp_path):
+    folder = Machine(tmp_path).copy(tiny_bundle("e2b"))
+    replace(Bundle(folder).manifest, target="npu").write(folder)
+    with pytest.raises(g4export.G4ExportError, match=r"target npu, .* Upgrade g4export"):
+        g4export.load(folder)
+
+
 def test_finishing_imports_nothing_that_a_device_lacks(no_gpu, tmp_path):
     pytest.importorskip("tensorrt_rtx")
-    from tests.tensorrt.conftest import Machine
-
     bundle = Machine(tmp_path).bundle("gemma3", RTX)
     for name in ("torch", "onnx", "onnxruntime", "onnx_graphsurgeon", "gguf", "safetensors"):
         (tmp_path / f"{name}.py").write_text("raise ImportError")

@@ -103,7 +103,7 @@ def test_every_format_suits_tensorrt_rtx_and_keeps_its_values(tmp_path, kind):
 
 
 @pytest.mark.parametrize("target", ["tensorrt", RTX, "cuda"])
-def test_gate_and_up_near_300_stay_finite_and_right(load_on_cpu, request, tmp_path, target):
+def test_gate_and_up_near_300_stay_finite_and_right(request, tmp_path, target):
     model, tokens, peaks = new_tiny_model("26b"), random_tokens(12), []
     for name, weight in model.state_dict().items():
         if "gate" in name or "up_proj" in name:
@@ -114,8 +114,8 @@ def test_gate_and_up_near_300_stay_finite_and_right(load_on_cpu, request, tmp_pa
     model.save_pretrained(tmp_path / "source")
     options = {"quant": "none", "max_context": CONTEXT, "prefill_chunk": CHUNK + 1, "no_engine": True}
     bundle = g4export.build(tmp_path / "source", tmp_path / "bundle", target=target, **options)
-    if target == "tensorrt":
-        request.getfixturevalue("monkeypatch").undo()
+    if target != "tensorrt":
+        request.getfixturevalue("load_on_cpu")
     with g4export.load(bundle, threads=1, emulate=target == "tensorrt") as loaded:
         assert relative_error(loaded.logits(tokens), expected) < HALF_TOLERANCE
 

@@ -36,6 +36,16 @@ def test_every_method_is_one_that_tensorrt_calls(trt):
     assert {name for name in vars(plugins._Plugin) if name[0] != "_"} <= known
 
 
+def test_no_plugin_launches_in_the_builders_process(trt, monkeypatch):
+    """Whichever phase it was made for, since the builder has no weights to give it."""
+    monkeypatch.setattr(plugins.register(trt), "device", None)
+    x = describe(trt, np.empty((1, 64), np.float32)).desc
+    for plugin in create_plugin(trt, "QuantLinear", _OPS[0].attributes()):
+        plugin.on_shape_change([x], [x])
+        plugin.enqueue([x], [x], [0, 0, 0], [0], 0, 0)
+    assert plugins.register(trt).error is None
+
+
 def test_a_converted_cache_is_refused(trt):
     plugin, _ = create_plugin(trt, "SharedKVAttention", _OPS[2].attributes())
     caches = [[None, describe(trt, np.empty((2, 2, 16, 32), dtype))] for dtype in (np.float16, np.float32)]

@@ -1,6 +1,8 @@
 """The GPU backends, end to end."""
 
+import contextlib
 import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -104,6 +106,21 @@ def test_an_engine_that_copies_its_caches_is_still_right(stand_ins, caplog):
     with stand_ins.load("e2b", "tensorrt") as model:
         assert_steps_match(model, "e2b")
     assert "does not update its caches in place" in caplog.text
+
+
+def test_an_interrupt_inside_a_plugin_is_not_taken_for_a_failure(stand_ins, monkeypatch):
+    def execute(context, stream):
+        with contextlib.suppress(BaseException):  # as the bindings do around each call to a plugin
+            signal.raise_signal(signal.SIGINT)
+            return True
+        return False
+
+    with stand_ins.load("e2b", "tensorrt") as model:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(type(model._backend._prefiller.context), "execute_async_v3", execute)
+            model.generate(random_tokens(5), max_tokens=1)
+        model.reset()
+        assert_steps_match(model, "e2b", [(2, 1)])
 
 
 def test_rtx_keeps_its_compiled_kernels(stand_ins):

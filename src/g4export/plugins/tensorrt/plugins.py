@@ -9,6 +9,8 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import signal
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from dataclasses import field as dataclass_field
@@ -40,20 +42,35 @@ class Device(Protocol):
 class Host:
     """What the plugins of a process share."""
 
-    device: Device | None = None  # None while engines are only built
+    device: Device | None = None  # None in the builder's process
     # TensorRT turns a plugin's exception into a bare failure, so it is kept for whoever ran the engine.
     error: Exception | None = None
     # Where to count the uses of an offloaded bank's experts, by the address of its table.
     use_counts: dict[int, int] = dataclass_field(default_factory=dict)
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[Device]:
-        assert self.device is not None
+    def keeping_errors(self) -> Iterator[None]:
         try:
-            yield self.device
+            yield
         except Exception as error:
             self.error = error
             raise
+
+
+@contextlib.contextmanager
+def interrupts_held() -> Iterator[None]:
+    """Around running an engine. A Ctrl-C would most likely strike in a plugin, where TensorRT swallows it."""
+    handler, held = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda number, frame: held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            signal.raise_signal(signal.SIGINT)
 
 
 class _Plugin:
@@ -62,10 +79,10 @@ class _Plugin:
     Make one only to return it to TensorRT: with 10.3's bindings, one that Python frees corrupts the heap.
     """
 
-    def __init__(self, trt: Any, host: Host, op: Op, building: bool) -> None:
+    def __init__(self, trt: Any, host: Host, op: Op) -> None:
         for base in _interfaces(trt):
             base.__init__(self)
-        self._trt, self._host, self._op, self._building = trt, host, op, building
+        self._trt, self._host, self._op = trt, host, op
         self._owner = isinstance(op, SharedKVAttention) and op.owner
         self.plugin_name, self.plugin_version, self.plugin_namespace = type(op).__name__, VERSION, NAMESPACE
         self.num_outputs = len(plans.output_widths(op)) + self._owner
@@ -74,7 +91,7 @@ class _Plugin:
         return self
 
     def clone(self) -> _Plugin:
-        return type(self)(self._trt, self._host, self._op, self._building)
+        return type(self)(self._trt, self._host, self._op)
 
     def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
         cache = [input_types[CACHE]] if self._owner else []
@@ -112,8 +129,8 @@ class _Plugin:
         """There is one."""
 
     def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        if not self._building:
-            with self._host.running() as device:
+        if device := self._host.device:
+            with self._host.keeping_errors():
                 device.launcher.load(self._plan(inputs).kernels)
 
     def enqueue(
@@ -125,9 +142,9 @@ class _Plugin:
         workspace: int,
         stream: int,
     ) -> None:
-        if self._building:
+        if (device := self._host.device) is None:
             return  # the builder would time it on made-up weights, and there is no tactic to choose
-        with self._host.running() as device:
+        with self._host.keeping_errors():
             operands = dict(zip(self._op.operands, inputs, strict=True))
             if counts := self._host.use_counts.get(operands.get("table", 0)):
                 operands[USE_COUNTS.name] = counts
@@ -150,7 +167,7 @@ class _Creator:
         self._fields = [
             _field(trt, name, 0.0 if type_ == "float" else 0) for name, type_ in self._types.items()
         ]
-        self._collection = trt.PluginFieldCollection(self._fields)
+        self._collection = trt.PluginFieldCollection(self._fields)  # TensorRT holds only pointers to both
         self.name, self.plugin_version, self.plugin_namespace = op_type, VERSION, NAMESPACE
         self.field_names = self._collection
 
@@ -159,8 +176,7 @@ class _Creator:
         for field in (collection[index] for index in range(len(collection))):
             values = field.data.tolist()
             attributes[field.name] = values if self._types[field.name].startswith("tuple") else values[0]
-        building = phase == self._trt.TensorRTPhase.BUILD
-        return self._plugin_class(self._trt, self._host, parse(self._op_type, attributes), building)
+        return self._plugin_class(self._trt, self._host, parse(self._op_type, attributes))
 
 
 def register(trt: Any) -> Host:

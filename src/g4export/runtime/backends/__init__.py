@@ -3,18 +3,55 @@
 from __future__ import annotations
 
 import logging
+import pkgutil
 
 from g4export.bundle.probe import Probe
 from g4export.bundle.reader import PROBE, Bundle
-from g4export.errors import OptionError, TargetError, needs_compiler
+from g4export.errors import BundleError, OptionError, TargetError, needs_compiler
 from g4export.runtime.backends.base import Backend, Settings
+from g4export.targets import TARGETS
 
 __all__ = ["Backend", "Settings", "open_backend"]
+
+# Each target's class, which takes a Bundle and Settings. They are named, since a device can import only some.
+_BACKENDS = {
+    "cpu": "ort_cpu:OrtCpuBackend",
+    "onnx": "ort_cpu:OrtCpuBackend",
+    "cuda": "ort_cuda:OrtCudaBackend",
+    "tensorrt": "tensorrt.with_plugins:TensorRTBackend",
+    "tensorrt-rtx": "tensorrt.rtx:RtxBackend",
+}
+_EMULATOR = "emulated:EmulatedBackend"
 
 
 def open_backend(bundle: Bundle, settings: Settings) -> Backend:
     target = bundle.manifest.target
-    if settings.memory_limit is not None and target != "tensorrt":
+    _check(target, settings)
+    on_gpu = TARGETS[target].gpu and not settings.emulate
+    if on_gpu:
+        from g4export.runtime.backends.availability import need_gpu
+
+        need_gpu(target)
+    with needs_compiler("Emulation" if settings.emulate else f"Running a {target} bundle"):
+        backend_class = pkgutil.resolve_name(
+            f"{__name__}.{_EMULATOR if settings.emulate else _BACKENDS[target]}"
+        )
+    backend: Backend = backend_class(bundle, settings)
+    if on_gpu and settings.self_test:
+        try:
+            _self_test(bundle, backend)
+        except BaseException:
+            backend.close()
+            raise
+    return backend
+
+
+def _check(target: str, settings: Settings) -> None:
+    if target not in _BACKENDS:
+        raise BundleError(f"This bundle is for the target {target}, which is not known. Upgrade g4export.")
+    if target == "tensorrt":
+        return
+    if settings.memory_limit is not None:
         advice = (
             "Weights are mapped on the CPU, so limit the process instead, as with `docker run --memory`."
             if target == "cpu"
@@ -24,41 +61,7 @@ def open_backend(bundle: Bundle, settings: Settings) -> Backend:
             f"Only a tensorrt bundle can keep to a memory limit, and this is for {target}. {advice}"
         )
     if settings.emulate:
-        if target != "tensorrt":
-            raise OptionError(f"Only a tensorrt bundle can be emulated, and this one is for {target}.")
-        with needs_compiler("Emulation"):
-            from g4export.runtime.backends.emulated import EmulatedBackend
-        return EmulatedBackend(bundle, settings.memory_limit)
-    if target in ("cpu", "onnx"):
-        with needs_compiler(f"Running a {target} bundle"):
-            from g4export.runtime.backends.ort_cpu import OrtCpuBackend
-        return OrtCpuBackend(bundle, settings)
-    backend = _open_on_gpu(bundle, settings.memory_limit)
-    try:
-        if settings.self_test:
-            _self_test(bundle, backend)
-    except BaseException:
-        backend.close()
-        raise
-    return backend
-
-
-def _open_on_gpu(bundle: Bundle, memory_limit: int | None) -> Backend:
-    from g4export.runtime.backends.availability import need_gpu
-
-    gpu = need_gpu(bundle.manifest.target)
-    if memory_limit is not None and gpu.integrated:
-        raise OptionError(
-            f"{gpu} shares the host's memory, so offloading experts would free none. "
-            "Leave the memory limit out, and use `g4export plan` to find a build that fits."
-        )
-    if bundle.manifest.target == "cuda":
-        from g4export.runtime.backends.ort_cuda import OrtCudaBackend
-
-        return OrtCudaBackend(bundle, gpu)
-    from g4export.runtime.backends.tensorrt.backend import TensorRTBackend
-
-    return TensorRTBackend(bundle, gpu, memory_limit)
+        raise OptionError(f"Only a tensorrt bundle can be emulated, and this one is for {target}.")
 
 
 def _self_test(bundle: Bundle, backend: Backend) -> None:

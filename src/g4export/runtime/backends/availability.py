@@ -8,8 +8,8 @@ from typing import Any
 from g4export.errors import TargetError
 from g4export.plugins.cuda.compiler import nvrtc_version
 from g4export.plugins.cuda.launch import OLDEST_ARCH
-from g4export.runtime.backends.gpu.driver import Gpu, the_gpu
-from g4export.runtime.backends.tensorrt.library import PLUGINS, RTX, RTX_ARCHS, import_tensorrt
+from g4export.runtime.backends.gpu.driver import the_gpu
+from g4export.runtime.backends.tensorrt.library import PLUGINS, RTX, RTX_ARCHS, TITLES, import_tensorrt
 
 GPU_TARGETS = (PLUGINS, RTX, "cuda")  # the best first
 
@@ -25,7 +25,7 @@ def obstacle(target: str) -> str | None:
         check_arch(target, gpu.arch)
         if target == "cuda":
             _check_cuda_provider()
-        else:
+        elif target in TITLES:
             need_builder(target)
         if gpu.arch >= OLDEST_ARCH:
             _check_nvrtc()
@@ -34,14 +34,13 @@ def obstacle(target: str) -> str | None:
     return None
 
 
-def need_gpu(target: str) -> Gpu:
+def need_gpu(target: str) -> None:
     if problem := obstacle(target):
-        emulate = ", or check this one with `g4export verify --emulate`" * (target == PLUGINS)
+        emulate = ", or check this one with `g4export verify --emulate`" if target == PLUGINS else ""
         raise TargetError(
             f"This machine cannot run a {target} bundle: {problem}. `g4export doctor` says what to install. "
             f"Or build with --target cpu{emulate}."
         )
-    return the_gpu()
 
 
 def need_builder(target: str) -> Any:

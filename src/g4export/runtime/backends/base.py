@@ -16,9 +16,9 @@ from g4export.errors import OptionError
 
 # Steps of up to this many tokens give each token the bits that it would get alone.
 MAX_DECODE_TOKENS = 8
-_GROUP = 256
 MOST_SNAPSHOTS = 4
 SNAPSHOTS_BYTES = 256 << 20
+_GROUP_LOGITS = 256
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def largest(logits: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         ids = logits.argmax(0, keepdims=True)
     else:
         # The count-th best of the groups' maxima is a cheap floor under the count-th best logit.
-        peaks = np.maximum.reduceat(logits, np.arange(0, len(logits), _GROUP))
+        peaks = np.maximum.reduceat(logits, np.arange(0, len(logits), _GROUP_LOGITS))
         floor = np.partition(peaks, -count)[-count] if count <= len(peaks) else -np.inf
         ids = np.flatnonzero(logits >= floor)
         ids = ids[np.argsort(-logits[ids], kind="stable")[:count]]

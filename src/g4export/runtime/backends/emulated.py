@@ -16,7 +16,7 @@ from g4export.bundle.weights import ALIGNMENT
 from g4export.plugins import emulator
 from g4export.plugins.cuda.launch import USE_COUNTS
 from g4export.plugins.ops import DOMAIN, OPS, parse
-from g4export.runtime.backends.base import with_a_row
+from g4export.runtime.backends.base import Settings, with_a_row
 from g4export.runtime.backends.host import HostBackend
 from g4export.runtime.backends.offload.banks import COUNT_BYTES, Banks
 from g4export.runtime.backends.offload.slots import Offload
@@ -68,10 +68,10 @@ class EmulatedBackend(HostBackend):
     description = "the CUDA kernels, emulated on the CPU"
     has_layer_outputs = True
 
-    def __init__(self, bundle: Bundle, memory_limit: int | None = None) -> None:
+    def __init__(self, bundle: Bundle, settings: Settings) -> None:
         super().__init__(bundle)
         self._memory = _ExpertMemory()
-        self._offload = None if memory_limit is None else self._fit(memory_limit)
+        self._offload = None if settings.memory_limit is None else self._fit(settings.memory_limit)
         self._model = _Graph(self, MODEL_GRAPH)
         self._drafter = _Graph(self, DRAFTER_GRAPH) if bundle.manifest.drafter else None
 

@@ -15,16 +15,17 @@ from g4export.bundle.reader import Bundle
 from g4export.errors import TargetError
 from g4export.plugins.cuda.launch import OLDEST_ARCH, Addresses
 from g4export.plugins.cuda.top_plan import MOST_BEST, plan_top
-from g4export.runtime.backends.base import Backend, with_a_row
-from g4export.runtime.backends.gpu.driver import Gpu
+from g4export.runtime.backends.base import Backend, Settings, with_a_row
+from g4export.runtime.backends.gpu.driver import the_gpu
 from g4export.runtime.backends.gpu.memory import Buffer, Layouts, Memory
-from g4export.runtime.backends.offload.slots import Offload
 
 _FEW_ROWS = 32  # enough for any decode step, and for the stored probe
 
 
 @dataclass
 class _Snapshot:
+    """Once it is dropped, its memory serves the next, since freeing would wait for the GPU."""
+
     copies: dict[str, Buffer]
 
 
@@ -34,18 +35,20 @@ class GpuBackend(Backend):
     The drafter's inputs are the first rows of the model's, and it reads the model's caches.
     """
 
-    def __init__(self, bundle: Bundle, gpu: Gpu) -> None:
-        self._bundle, self._gpu = bundle, gpu
+    def __init__(self, bundle: Bundle, settings: Settings) -> None:
+        gpu = the_gpu()
+        self._bundle, self._settings, self._gpu = bundle, settings, gpu
         self._cleanup = contextlib.ExitStack()
         gpu.activate()
         self._stream = gpu.create_stream()
         self._cleanup.callback(gpu.destroy_stream, self._stream)
         self._memory = Memory(gpu, self._stream, self._cleanup)
-        self._offload: Offload | None = None
         self._spare_snapshots: list[dict[str, Buffer]] = []
         self._draft_outputs: dict[str, Buffer] = {}
+        self._rows = 0  # that the last step wanted
         try:
-            self._allocate()
+            self._allocate_step_buffers()
+            self._prepare_search()
             self._open()
         except BaseException:
             self.close()
@@ -69,8 +72,6 @@ class GpuBackend(Backend):
     def step(self, inputs: Mapping[str, np.ndarray]) -> None:
         inputs = with_a_row(inputs)
         self._upload(inputs)
-        if self._offload:
-            self._offload.before_step(len(inputs[signature.POSITIONS]))
         self._rows = len(inputs[signature.WANTED])
         self._run_model(len(inputs[signature.POSITIONS]), self._rows)
 
@@ -79,18 +80,15 @@ class GpuBackend(Backend):
         if row is None:
             hidden = self._draft_outputs[signature.NEXT_HIDDEN]
         else:
-            hidden = self._outputs(self._rows)[signature.HIDDEN].rows(1, row)
+            hidden = self._outputs(self._rows)[signature.HIDDEN].rows(1, first=row)
         self._gpu.copy(self._draft_hidden.address, hidden.address, hidden.nbytes, self._stream)
         self._run_drafter()
         return self._read_small(self._draft_outputs[signature.DRAFT]).item()
 
     def encode_image(self, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
         """An image's buffers are large and seldom needed, so they are freed after each."""
-        shapes = {name: array.shape for name, array in inputs.items()}
-        shapes[signature.IMAGE_ROWS] = (
-            len(inputs[signature.PATCHES]),
-            self._bundle.manifest.model.hidden_size,
-        )
+        rows_shape = len(inputs[signature.PATCHES]), self._bundle.manifest.model.hidden_size
+        shapes = {name: array.shape for name, array in inputs.items()} | {signature.IMAGE_ROWS: rows_shape}
         self._gpu.activate()
         with contextlib.ExitStack() as cleanup:
             memory = Memory(self._gpu, self._stream, cleanup)
@@ -105,12 +103,6 @@ class GpuBackend(Backend):
             return self._read(self._draft_outputs[name.removeprefix(signature.DRAFTER_PREFIX)])
         return self._read(self._outputs(self._rows)[name])
 
-    def expert_tally(self) -> tuple[int, int]:
-        if self._offload is None:
-            return super().expert_tally()
-        self._gpu.activate()
-        return self._offload.tally()
-
     def logits(self, row: int) -> np.ndarray:
         return self._read(self._logits_row(row))[0]
 
@@ -119,7 +111,7 @@ class GpuBackend(Backend):
         count = min(count, logits.shape[1])
         if count > MOST_BEST or self._gpu.arch < OLDEST_ARCH:
             return super().top(row, count)
-        values, ids = self._best.rows(count), self._best.rows(count, count)
+        values, ids = self._best.rows(count), self._best.rows(count, first=count)
         addresses = Addresses({"logits": logits.address}, [values.address, ids.address], self._top_workspace)
         self._gpu.activate()
         self._gpu.launcher.run(plan_top(logits.shape[1], count), addresses, self._stream)
@@ -131,9 +123,8 @@ class GpuBackend(Backend):
         caches = {name: self._caches[name] for name in map(signature.cache, owners)}
         copies = next((spare for spare in self._spare_snapshots if spare.keys() == caches.keys()), None)
         if copies is None:
-            copies = self._memory.allocate(
-                "cache snapshots", {n: (c.shape, c.dtype) for n, c in caches.items()}
-            )
+            layouts = {name: (cache.shape, cache.dtype) for name, cache in caches.items()}
+            copies = self._memory.allocate("cache snapshots", layouts)
         else:
             self._spare_snapshots.remove(copies)
         for name, cache in caches.items():
@@ -168,7 +159,7 @@ class GpuBackend(Backend):
         inputs = {name: buffer.rows(1) for name, buffer in self._inputs.items()}
         return inputs | self._caches | {signature.HIDDEN: self._draft_hidden} | self._draft_outputs
 
-    def _allocate(self) -> None:
+    def _allocate_step_buffers(self) -> None:
         manifest, memory = self._bundle.manifest, self._memory
         config, chunk = manifest.model, manifest.prefill_chunk
         self._caches = memory.allocate(
@@ -188,15 +179,15 @@ class GpuBackend(Backend):
         self._staged = {name: memory.pinned(*layout) for name, layout in layouts.items()}
         self._few_rows = self._allocate_outputs(min(_FEW_ROWS, chunk))
         self._many_rows: dict[str, Buffer] = {}
-        self._rows = 0
-        small = memory.allocate(
-            "buffers",
-            {"hidden": ((1, config.hidden_size), "float32"), "best": ((2 * MOST_BEST,), "int32")},
-        )
-        self._draft_hidden, self._best = small["hidden"], small["best"]
+        self._draft_hidden = memory.allocate_one("buffers", (1, config.hidden_size), np.float32)
+
+    def _prepare_search(self) -> None:
+        """For `top`, whose values and then ids lie together, so that one copy fetches both."""
+        memory, vocab_size = self._memory, self._bundle.manifest.model.vocab_size
+        self._best = memory.allocate_one("buffers", (2 * MOST_BEST,), np.int32)
         self._small_results = memory.pinned(self._best.shape, np.int32)
         if self._gpu.arch >= OLDEST_ARCH:
-            widest = plan_top(config.vocab_size, min(config.vocab_size, MOST_BEST))
+            widest = plan_top(vocab_size, min(vocab_size, MOST_BEST))
             self._top_workspace = memory.allocate_bytes("buffers", widest.workspace_bytes).address
             self._gpu.launcher.load(widest.kernels)
 
@@ -215,7 +206,7 @@ class GpuBackend(Backend):
         return {name: buffer.rows(rows) for name, buffer in buffers.items()}
 
     def _logits_row(self, row: int) -> Buffer:
-        return self._outputs(self._rows)[signature.LOGITS].rows(1, row)
+        return self._outputs(self._rows)[signature.LOGITS].rows(1, first=row)
 
     def _upload(self, inputs: Mapping[str, np.ndarray]) -> None:
         self._gpu.activate()

@@ -39,9 +39,8 @@ class Gpu:
         self._driver = driver
         self._device = _checked(driver.cuDeviceGet(0))
         self.name: str = _checked(driver.cuDeviceGetName(256, self._device)).split(b"\0")[0].decode()
-        self.arch = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute(
-            "COMPUTE_CAPABILITY_MINOR"
-        )
+        major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        self.arch = 10 * major + minor
         self.integrated = bool(self._attribute("INTEGRATED"))  # it shares the host's memory, as on a Jetson
         self.total_bytes: int = _checked(driver.cuDeviceTotalMem(self._device))
         version = _checked(driver.cuDriverGetVersion())
@@ -81,9 +80,8 @@ class Gpu:
         self._driver.cuMemFreeHost(address)
 
     def create_stream(self) -> int:
-        return int(
-            _checked(self._driver.cuStreamCreate(self._driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
-        )
+        flags = self._driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value
+        return int(_checked(self._driver.cuStreamCreate(flags)))
 
     def destroy_stream(self, stream: int) -> None:
         self._driver.cuStreamDestroy(self._stream(stream))
@@ -108,11 +106,8 @@ class Gpu:
     def capture(self, enqueue: Callable[[], None], stream: int) -> Any:
         """A CUDA graph of what `enqueue` queues, which is not run."""
         driver, handle = self._driver, self._stream(stream)
-        _checked(
-            driver.cuStreamBeginCapture(
-                handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-            )
-        )
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        _checked(driver.cuStreamBeginCapture(handle, mode))
         try:
             enqueue()
         finally:

@@ -15,7 +15,6 @@ from numpy.typing import DTypeLike
 from g4export.bundle.manifest import damaged
 from g4export.bundle.reader import WEIGHTS, Bundle
 from g4export.bundle.weights import ALIGNMENT
-from g4export.errors import TargetError
 from g4export.plugins.cuda.launch import round_up
 from g4export.runtime.backends.gpu.driver import Gpu, OutOfMemory
 
@@ -70,12 +69,15 @@ class Memory:
             for name, (shape, dtype) in layouts.items()
         }
 
-    def allocate_bytes(self, purpose: str, nbytes: int) -> Buffer:
-        return self.allocate(purpose, {"": ((nbytes,), np.uint8)})[""]
+    def allocate_one(self, purpose: str, shape: tuple[int, ...], dtype: DTypeLike) -> Buffer:
+        return self.allocate(purpose, {purpose: (shape, dtype)})[purpose]
 
-    def pinned(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-        """Host memory that the GPU copies to and from without waiting."""
-        array = self._gpu.allocate_pinned(math.prod(shape) * np.dtype(dtype).itemsize)
+    def allocate_bytes(self, purpose: str, nbytes: int) -> Buffer:
+        return self.allocate_one(purpose, (nbytes,), np.uint8)
+
+    def pinned(self, shape: tuple[int, ...], dtype: DTypeLike, mapped: bool = False) -> np.ndarray:
+        """Host memory that the GPU copies to and from without waiting. If `mapped`, kernels can read it."""
+        array = self._gpu.allocate_pinned(math.prod(shape) * np.dtype(dtype).itemsize, mapped)
         self._cleanup.callback(self._gpu.free_pinned, array.ctypes.data)
         return array.view(dtype).reshape(shape)
 
@@ -104,46 +106,16 @@ class Memory:
         return buffers
 
     def exhausted(self, purpose: str, nbytes: int | None) -> OutOfMemory:
-        held = ", ".join(f"{_mebibytes(size)} of {name}" for name, size in self._held.most_common())
-        shared = " It shares its memory with the desktop and every program." * self._gpu.integrated
-        need = _mebibytes(nbytes) if nbytes else "more"
+        held = ", ".join(f"{mebibytes(size)} of {name}" for name, size in self._held.most_common())
+        shared = " It shares its memory with the desktop and every program." if self._gpu.integrated else ""
+        need = mebibytes(nbytes) if nbytes else "more"
         return OutOfMemory(
             f"{self._gpu} is out of memory: the {purpose} need {need}, and "
-            f"{_mebibytes(self._gpu.free_bytes())} of {_mebibytes(self._gpu.total_bytes)} are free"
+            f"{mebibytes(self._gpu.free_bytes())} of {mebibytes(self._gpu.total_bytes)} are free"
             f"{f' after {held}' if held else ''}.{shared} "
             "Rebuild with --quant int4, or with a smaller --max-context or --prefill-chunk."
         )
 
 
-class ExpertMemory:
-    """The `Device` of expert offload. It adds to the account of `memory`, and lasts as long."""
-
-    def __init__(self, memory: Memory) -> None:
-        self._memory, self._gpu, self._stream = memory, memory._gpu, memory._stream
-
-    def allocate(self, nbytes: int) -> int:
-        return self._memory.allocate_bytes("experts", nbytes).address
-
-    def pin(self, nbytes: int) -> tuple[np.ndarray, int]:
-        try:
-            array = self._gpu.allocate_pinned(nbytes, mapped=True)
-            self._memory._cleanup.callback(self._gpu.free_pinned, array.ctypes.data)
-            return array, self._gpu.mapped_address(array)
-        except TargetError as error:
-            raise TargetError(
-                f"{_mebibytes(nbytes)} of host memory could not be pinned for offloaded experts. "
-                "Free some, or raise the memory limit. WSL2 allows less than Linux does."
-            ) from error
-
-    def upload(self, target: int, source: np.ndarray) -> None:
-        self._gpu.upload(target, source, self._stream)
-
-    def download(self, target: np.ndarray, source: int) -> None:
-        self._gpu.download(target, source, self._stream)
-
-    def wait(self) -> None:
-        self._gpu.wait(self._stream)
-
-
-def _mebibytes(nbytes: int) -> str:
+def mebibytes(nbytes: int) -> str:
     return f"{nbytes / 2**20:,.1f} MiB"

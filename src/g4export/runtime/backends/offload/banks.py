@@ -45,8 +45,8 @@ class Banks:
         self.starts = in_file[:, 0]
         self.matrix_offsets = in_file - in_file[:, :1]  # from their expert's start
         self.lengths = np.array(ends, np.int64) - self.starts
-        self.sizes = -(-self.lengths // ALIGNMENT) * ALIGNMENT  # of their slots
-        self.count_bytes = _aligned([COUNT_BYTES * len(ends)])
+        self.sizes = (self.lengths + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT  # of their slots
+        self.header_bytes = self.table_bytes + _aligned([COUNT_BYTES * len(ends)])  # with the use counts
         self.other_weights = {name for name in weights if name.removesuffix(TABLE) not in self.experts}
 
     def room(self, limit: int, other_bytes: int) -> int | None:
@@ -56,7 +56,7 @@ class Banks:
         if fixed + _aligned(self.index[name].nbytes for name in self._weights) <= limit:
             return None
         least = fixed + _aligned(self.index[name].nbytes for name in self.other_weights)
-        least += self.table_bytes + self.count_bytes
+        least += self.header_bytes
         if limit < least:
             why = "with every expert on the host" if self.experts else "and has no experts to offload"
             raise OptionError(

@@ -42,29 +42,33 @@ class _Placement:
     spares: dict[int, int]  # for each size, the offset of an empty slot on the host
     copies: deque[Callable[[], None]]  # still to be queued before all this is true
 
+    @classmethod
+    def first(cls, banks: Banks, room: int) -> _Placement:
+        """Nothing is known of the experts' use yet, so each layer starts with a like share."""
+        within_bank = np.concatenate([np.arange(len(experts)) for experts in banks.experts.values()])
+        hot = first_residents(banks.sizes, within_bank, room)
+        offsets = np.zeros_like(banks.sizes)
+        for side in (hot, ~hot):
+            sizes = banks.sizes[side]
+            offsets[side] = banks.header_bytes + np.cumsum(sizes) - sizes
+        spares, end = {}, banks.header_bytes + int(banks.sizes[~hot].sum())
+        for size in np.unique(banks.sizes).tolist():
+            spares[size], end = end, end + size
+        return cls(hot, offsets, spares, deque())
+
 
 class Offload:
     """Both blocks hold the tables, then the use counts, then slots. The host's first two are for copying."""
 
     def __init__(self, banks: Banks, room: int, device: Device) -> None:
         self._banks, self._device, self._policy = banks, device, Policy(banks.sizes)
-        # Nothing is known of their use yet, so each layer starts with a like share.
-        within_bank = np.concatenate([np.arange(len(experts)) for experts in banks.experts.values()])
-        hot = first_residents(banks.sizes, within_bank, room)
-        offsets, ends = np.zeros_like(banks.sizes), []
-        for side in (hot, ~hot):
-            edges = banks.table_bytes + banks.count_bytes + np.cumsum([0, *banks.sizes[side]])
-            offsets[side] = edges[:-1]
-            ends.append(int(edges[-1]))
-        (device_bytes, host_bytes), spares = ends, {}
-        for size in np.unique(banks.sizes).tolist():
-            spares[size], host_bytes = host_bytes, host_bytes + size
+        self._placement = _Placement.first(banks, room)
+        hot = self._placement.hot
+        host_bytes = max(offset + size for size, offset in self._placement.spares.items())
         # Every bank is bound to the host's block, which must be as long as the graph says that they are.
-        self._host, self._host_address = device.pin(
-            max(host_bytes, *(banks.index[bank].nbytes for bank in banks.experts))
-        )
-        self._address = device.allocate(device_bytes)
-        self._placement = _Placement(hot, offsets, spares, deque())
+        longest_bank = max(banks.index[bank].nbytes for bank in banks.experts)
+        self._host, self._host_address = device.pin(max(host_bytes, longest_bank))
+        self._address = device.allocate(banks.header_bytes + int(banks.sizes[hot].sum()))
         self._counts = self._host[banks.table_bytes :][: COUNT_BYTES * len(hot)].view(np.uint32)
         self._counted = np.zeros_like(self._counts)
         self._hits = self._uses = self._uncounted_tokens = self._allowed_swaps = 0
@@ -137,7 +141,8 @@ class Offload:
 
     def _write_tables(self) -> None:
         banks, placement = self._banks, self._placement
-        starts = placement.offsets + placement.hot * (self._address - self._host_address)
+        # A table holds distances from its bank, which is bound to the start of the host's block.
+        starts = placement.offsets + np.where(placement.hot, self._address - self._host_address, 0)
         distances = starts[:, None] + banks.matrix_offsets
         for bank, experts in banks.experts.items():
             table = distances[experts.start : experts.stop].reshape(-1).view(np.uint8)
@@ -147,9 +152,8 @@ class Offload:
     def _fill(self) -> None:
         banks, placement = self._banks, self._placement
         with (banks.bundle.folder / WEIGHTS).open("rb") as file:
-            for expert, (hot, offset) in enumerate(
-                zip(placement.hot, placement.offsets.tolist(), strict=True)
-            ):
+            for expert, offset in enumerate(placement.offsets.tolist()):
+                hot = placement.hot[expert]  # if so, it passes through a spare slot
                 landing = placement.spares[int(banks.sizes[expert])] if hot else offset
                 part = self._host[landing:][: banks.lengths[expert]]
                 file.seek(banks.starts[expert])

@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import re
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ from g4export.runtime.backends.tensorrt.library import RTX, TITLES
 from g4export.version import __version__
 
 _BUILDER = "g4export.runtime.backends.tensorrt.builder"
-_ANY_RTX = "any RTX GPU from sm_80"
+_OLDEST_PORTABLE_ARCH = 80  # of a TensorRT-RTX engine that is built for no one architecture
 _LOG = logging.getLogger(__name__)
 
 
@@ -39,14 +40,16 @@ class Platform:
     @classmethod
     def of(cls, target: str, version: str, arch: int | None, gpu_name: str = "") -> Platform:
         """A TensorRT engine is tuned on one model of GPU. TensorRT-RTX's suits a whole architecture."""
-        gpu = f"{gpu_name} (sm_{arch})" if target != RTX else f"sm_{arch}" if arch else _ANY_RTX
-        return cls(f"{TITLES[target]} {version}", gpu, arch)
+        library = f"{TITLES[target]} {version}"
+        if target != RTX:
+            return cls(library, f"{gpu_name} (sm_{arch})", arch)
+        return cls(library, f"sm_{arch}" if arch else f"any RTX GPU from sm_{_OLDEST_PORTABLE_ARCH}", arch)
 
     def __str__(self) -> str:
         return f"{self.gpu} with {self.library}"
 
     def serves(self, wanted: Platform) -> bool:
-        portable = self.arch is None and (wanted.arch or 0) >= 80
+        portable = self.arch is None and (wanted.arch or 0) >= _OLDEST_PORTABLE_ARCH
         return self.library == wanted.library and (self.gpu == wanted.gpu or portable)
 
 
@@ -155,7 +158,7 @@ def run_builder(job: str) -> tuple[int, str]:
 
 
 def _cause(status: int, log: str) -> str:
-    if status == -9:
+    if status == -signal.SIGKILL:
         return (
             "it was killed, most likely for lack of memory. Try a smaller --prefill-chunk or --max-context."
         )
