@@ -14,7 +14,7 @@ import g4export
 CONTEXT, CHUNK = 128, 8
 
 
-def _new_folder():
+def new_folder():
     folder = Path(tempfile.mkdtemp(prefix="g4export-test-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
@@ -22,17 +22,17 @@ def _new_folder():
 
 @cache
 def tiny_checkpoint(family):
-    tiny_model(family).save_pretrained(folder := _new_folder())
+    tiny_model(family).save_pretrained(folder := new_folder())
     return folder
 
 
 @cache
 def assistant_checkpoint(family, centroids=False):
-    tiny_assistant(family, centroids).save_pretrained(folder := _new_folder())
+    tiny_assistant(family, centroids).save_pretrained(folder := new_folder())
     return folder
 
 
 @cache
 def tiny_bundle(family, target="cpu", quant="none", **options):
     options = {"max_context": CONTEXT, "prefill_chunk": CHUNK, **options}
-    return g4export.build(tiny_checkpoint(family), _new_folder(), target=target, quant=quant, **options)
+    return g4export.build(tiny_checkpoint(family), new_folder(), target=target, quant=quant, **options)

@@ -1,18 +1,23 @@
-"""The manual's commands run, its flags exist and its links lead somewhere."""
+"""The manual's examples run, its flags exist and its links lead somewhere."""
 
+import inspect
 import re
 import shlex
 from pathlib import Path
 
 import click
 import pytest
-from click.testing import CliRunner
+from cli.commands import command
 
+import g4export
 from g4export import demo
 from g4export.cli import main
+from g4export.runtime.model import Model
+from g4export.runtime.options import ChatOptions
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+API_PAGE = (ROOT / "docs/python-api.md").read_text("utf-8")
 
 
 def commands_in(page):
@@ -25,16 +30,28 @@ def test_the_command_line_pages_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("checkpoint").symlink_to(demo.TARGET)
     Path("assistant").symlink_to(demo.ASSISTANT)
-    results = [CliRunner().invoke(main, arguments) for arguments in commands_in(ROOT / "docs/cli.md")]
-    assert [result.output for result in results if result.exit_code] == []
+    results = [command(*arguments) for arguments in commands_in(ROOT / "docs/cli.md")]
     assert any("= 391." in result.stdout for result in results)
+
+
+def test_the_python_pages_examples(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", API_PAGE, re.DOTALL)), {})
+    assert capsys.readouterr().out.endswith("Did you mean max_tokens?\n")
+
+
+def test_every_public_name_is_described():
+    keywords = [name for one in (g4export.build, g4export.load) for name in inspect.signature(one).parameters]
+    names = [name for name in (*keywords, *vars(Model), *ChatOptions.__annotations__) if name[0] != "_"]
+    code = " ".join(re.findall(r"`([^`\n]+)`", API_PAGE))
+    assert [name for name in names if not re.search(rf"\b{name}\b", code)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_command_has_the_flags_that_a_page_gives_it(page):
     for name, *arguments in commands_in(page):
-        command = main.get_command(click.Context(main), name)
-        flags = {flag for parameter in command.params for flag in parameter.opts + parameter.secondary_opts}
+        parameters = main.get_command(click.Context(main), name).params
+        flags = {flag for parameter in parameters for flag in parameter.opts + parameter.secondary_opts}
         assert {argument for argument in arguments if argument.startswith("--")} <= flags
 
 

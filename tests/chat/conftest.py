@@ -3,23 +3,12 @@ from chat.toy import toy_bundle
 
 import g4export
 from g4export.runtime.drafters import Assistant
-
-
-class _AlwaysDrafts:
-    """The real speculator drafts only when its timings say that it pays."""
-
-    def __init__(self, context):
-        self._assistant = Assistant(context)
-
-    def propose(self, tokens, row, most):
-        return self._assistant.propose(tokens, row, min(most, 4)) if most else []
-
-    def learn(self, *_):
-        pass
+from g4export.runtime.speculation import FixedSpeculator
 
 
 @pytest.fixture
 def model():
+    """It always drafts. The real speculator does so only when its timings say that it pays."""
     with g4export.load(toy_bundle(), threads=1) as loaded:
-        loaded._speculator = _AlwaysDrafts(loaded._context)
+        loaded._speculator = FixedSpeculator(Assistant(loaded._context), 4)
         yield loaded

@@ -5,23 +5,23 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from chat.toy import ENDLESS, STORY, TASKS, TOKENIZER, WEATHER, WINDOW, ask, toy_bundle
+from chat.toy import ENDLESS, STORY, TOKENIZER, WEATHER, WINDOW, ask, toy_bundle
 
-from g4export import G4ExportError, signature
+from g4export import G4ExportError, demo, signature
 from g4export.runtime.sampling import Sampler
 
 PRODUCTS = [(17, 23), (12, 14), (9, 21), (25, 25)]
 
 
 def test_each_kind_of_task_is_answered_the_same_whole_and_streamed(model):
-    for task in {(task["kind"], "enable_thinking" in task): task for task in TASKS}.values():
-        options = {"tools": task.get("tools"), "thinking": task.get("enable_thinking")}
-        thought, _, answer = task["reply"].removeprefix("<|channel>thought\n").rpartition("\n<channel|>")
-        whole = model.chat(task["messages"], **options)
-        deltas = list(model.stream_chat(task["messages"], **options).deltas())
+    for task in {(task.kind, task.enable_thinking): task for task in demo.tasks()}.values():
+        options = {"tools": task.tools, "thinking": task.enable_thinking}
+        thought, _, answer = task.reply.removeprefix("<|channel>thought\n").rpartition("\n<channel|>")
+        whole = model.chat(task.messages, **options)
+        deltas = list(model.stream_chat(task.messages, **options).deltas())
         assert whole.thinking == "".join(delta.thinking for delta in deltas) == thought
         assert whole.text == "".join(delta.text for delta in deltas)
-        if task["kind"] == "weather_call":
+        if task.kind == "weather_call":
             calls = [*whole.tool_calls, *(call for delta in deltas for call in delta.tool_calls)]
             city = answer.split('<|"|>')[1]
             assert [(call.name, call.arguments) for call in calls] == [("get_weather", {"city": city})] * 2
@@ -43,9 +43,8 @@ def test_tool_choice_none_forbids_a_call(model):
     reply = model.chat(
         ask("What is the weather in Oslo?"), tools=[WEATHER], tool_choice="none", max_tokens=40
     )
-    assert (
-        reply.text and not reply.tool_calls and TOKENIZER.control_ids["<|tool_call>"] not in reply.token_ids
-    )
+    assert reply.text and not reply.tool_calls
+    assert TOKENIZER.control_ids["<|tool_call>"] not in reply.token_ids
 
 
 def test_a_shared_prefix_gives_a_cold_run_s_logits_after_the_rings_have_wrapped(model):
@@ -94,11 +93,8 @@ def test_streams_may_be_interleaved_abandoned_or_cancelled(model):
     cancelled.cancel()
     assert resumed.finish().text == whole
     start = cancelled.finish()
-    assert (
-        start.finish_reason == "cancelled"
-        and 0 < len(start.text) < len(whole)
-        and whole.startswith(start.text)
-    )
+    assert start.finish_reason == "cancelled"
+    assert 0 < len(start.text) < len(whole) and whole.startswith(start.text)
 
 
 def test_cancelling_stops_a_prefill_between_chunks(model, monkeypatch):

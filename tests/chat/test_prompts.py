@@ -3,7 +3,7 @@ import lzma
 
 import pytest
 import tokenizers
-from chat.toy import DEMO, TOKENIZER, WEATHER, ask, tool
+from chat.toy import TEMPLATE, TOKENIZER, TOKENIZER_JSON, WEATHER, ask, tool
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
@@ -13,7 +13,6 @@ from g4export.runtime.chat.prompt import Prompter
 from g4export.runtime.chat.tools import Tools
 from g4export.runtime.text import Tokenizer
 
-TOY_TEMPLATE = (DEMO / "target/chat_template.jinja").read_text()
 TRIP = tool(
     "plan.trip",
     {
@@ -51,8 +50,11 @@ CONVERSATIONS = [
 ]
 
 
-def prompter(template=TOY_TEMPLATE, tokenizer=TOKENIZER):
+def prompter(template=TEMPLATE, tokenizer=TOKENIZER):
     return Prompter(template, tokenizer, eos_id=1, context=4096)
+
+
+TOY_PROMPTER = prompter()
 
 
 def assert_same_as_transformers(templates, definition):
@@ -83,14 +85,13 @@ def test_prompts_and_raw_text_equal_transformers_for_each_published_template(pub
 
 def test_prompts_equal_transformers_for_the_toy_and_for_a_template_with_training_tags():
     tagged = "{{ bos_token }}{%- generation -%} {{ messages[0].role }}\n{% endgeneration %}\n"
-    definition = (DEMO / "target/tokenizer.json").read_text("utf-8")
-    assert_same_as_transformers([TOY_TEMPLATE + tagged], definition)
+    assert_same_as_transformers([TEMPLATE + tagged], TOKENIZER_JSON)
 
 
 def test_there_is_exactly_one_leading_bos(model):
-    bosless = prompter(TOY_TEMPLATE.replace("{{- '<bos>' -}}", ""))
+    bosless = prompter(TEMPLATE.replace("{{- '<bos>' -}}", ""))
     raw = [model._token_ids(text) for text in ("Hello", "<bos>Hello")]
-    chats = [model._chat_prompt(ask(text)) for text in ("Hello", "<bos>Hello")]
+    chats = [model._prompter.token_ids(ask(text)) for text in ("Hello", "<bos>Hello")]
     for ids in [*raw, *chats, bosless.token_ids(ask("Hello"))]:
         assert ids[0] == 2 and ids.count(2) == 1
 
@@ -112,13 +113,10 @@ def test_control_tokens_that_a_caller_spells_stay_text(fragments):
         ]
         ids = TOY_PROMPTER.token_ids(messages, [{"name": "f", "description": text}])
         controls = [token for token in ids if token in TOKENIZER.control_ids.values()]
-        return controls, TOKENIZER.library.decode(ids, skip_special_tokens=False)
+        return controls, TOKENIZER.decode(ids)
 
     controls, text = prompt_with(["@"])
     assert prompt_with(fragments) == (controls, text.replace("@", "".join(fragments)))
-
-
-TOY_PROMPTER = prompter()
 
 
 def test_arguments_may_be_json_text():

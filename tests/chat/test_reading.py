@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from chat.toy import DEMO, TOKENIZER, WEATHER, ask
+from chat.toy import TEMPLATE, TOKENIZER, VOCABULARY, WEATHER, ask
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,13 +13,14 @@ from g4export.runtime.chat.tools import Tools
 from g4export.runtime.reading import StopStrings
 from g4export.runtime.results import Delta
 
-TEMPLATE = ChatTemplate((DEMO / "target/chat_template.jinja").read_text(), "", "")
+RENDERER = ChatTemplate(TEMPLATE, "", "")
+BYTE_IDS = {TOKENIZER.byte_of(token): token for token in range(VOCABULARY)}
 MARKER = re.compile(f"({'|'.join(map(re.escape, TOKENIZER.control_ids))})")
 seeded = settings(derandomize=True, max_examples=80, deadline=None)
 
 
 def spelled(text):
-    return [TOKENIZER.library.token_to_id(f"<0x{byte:02X}>") for byte in text.encode()]
+    return [BYTE_IDS[bytes([byte])] for byte in text.encode()]
 
 
 def by_the_byte(text):
@@ -45,7 +46,7 @@ values = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(k
 @given(st.dictionaries(keys, values, max_size=4))
 def test_a_call_that_the_template_writes_is_read_back(arguments):
     call = {"function": {"name": "a.b-c", "arguments": arguments}}
-    rendered = TEMPLATE.render([*ask(""), {"role": "assistant", "tool_calls": [call, call]}])
+    rendered = RENDERER.render([*ask(""), {"role": "assistant", "tool_calls": [call, call]}])
     reply = rendered[rendered.index("<|tool_call>") : rendered.index("<|tool_response>")]
     for tokens in (by_the_byte(reply), TOKENIZER.encode(reply)[1:]):
         assert read(tokens) == ("", "", [("a.b-c", arguments)] * 2)

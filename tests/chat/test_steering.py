@@ -56,16 +56,16 @@ def test_logprobs_follow_the_tokens_through_drafts_and_a_stop(model):
     ],
 )
 def test_penalties_follow_their_definitions(model, rows, penalties):
-    prompt, options = model._chat_prompt(ask("Count to 15.")), {"max_tokens": 80, "logit_bias": ENDLESS}
+    prompt = model._prompter.token_ids(ask("Count to 15."))
+    options = {"max_tokens": 80, "logit_bias": ENDLESS}
     tokens = model.generate(prompt, speculate=False, **penalties, **options).token_ids
     repetition = RepetitionPenaltyLogitsProcessor(penalties.get("repetition_penalty", 1.0))
+    presence, frequency = penalties.get("presence_penalty", 0), penalties.get("frequency_penalty", 0)
     for index, row in enumerate(rows):
         scores = repetition(torch.tensor([prompt + tokens[:index]]), row[None])[0]
         scores[list(ENDLESS)] -= 100
         for token, count in Counter(tokens[:index]).items():
-            scores[token] -= penalties.get("presence_penalty", 0) + count * penalties.get(
-                "frequency_penalty", 0
-            )
+            scores[token] -= presence + count * frequency
         assert scores.argmax() == tokens[index]
     assert model.generate(prompt, **penalties, **options).token_ids == tokens
     assert model.generate(prompt, **options).token_ids != tokens

@@ -2,43 +2,27 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 from bundles import assistant_checkpoint, tiny_bundle, tiny_checkpoint
-from click.testing import CliRunner
+from chat.toy import toy_bundle
+from cli.commands import command
 from tiny_models import FAMILIES, new_tiny_model
 
 from g4export.bundle.manifest import FileRecord
 from g4export.bundle.reader import Bundle
-from g4export.cli import main
-
-
-def g4export(*arguments, code=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result
 
 
 def test_help_lists_every_command():
-    listed = [line.split()[0] for line in g4export("--help").stdout.split("Commands:\n")[1].splitlines()]
-    assert {
-        "build",
-        "run",
-        "chat",
-        "serve",
-        "verify",
-        "eval",
-        "bench",
-        "inspect",
-        "plan",
-        "doctor",
-        "demo",
-    } == set(listed)
+    listed = [line.split()[0] for line in command("--help").stdout.split("Commands:\n")[1].splitlines()]
+    assert " ".join(sorted(listed)) == "bench build chat demo doctor eval inspect plan run serve verify"
 
 
 def test_build_shows_its_stages_and_then_the_sizes(tmp_path):
-    result = g4export("build", tiny_checkpoint("e2b"), "-o", tmp_path / "out")
+    result = command("build", tiny_checkpoint("e2b"), "-o", tmp_path / "out")
     assert "Packing weights" in result.stderr
     assert "int4/32" in result.stdout
     assert "int8/32" in result.stdout
@@ -47,15 +31,15 @@ def test_build_shows_its_stages_and_then_the_sizes(tmp_path):
 
 @pytest.mark.parametrize("make", [tiny_checkpoint, tiny_bundle])
 def test_inspect_says_which_layer_reads_which_cache(make):
-    rows = g4export("inspect", make("e4b")).stdout.splitlines()[-5:]
+    rows = command("inspect", make("e4b")).stdout.splitlines()[-5:]
     assert [row.split("  ")[-1] for row in rows] == ["its own"] * 3 + ["reads layer 1's", "reads layer 2's"]
 
 
 @pytest.mark.parametrize(
-    "command", [["run", "nowhere", "Hi"], ["verify", "nowhere"], ["inspect", "./nowhere"]]
+    "arguments", [["run", "nowhere", "Hi"], ["verify", "nowhere"], ["inspect", "./nowhere"]]
 )
-def test_an_error_is_one_line(command):
-    result = g4export(*command, code=1)
+def test_an_error_is_one_line(arguments):
+    result = command(*arguments, code=1)
     assert (result.stdout, len(result.stderr.splitlines())) == ("", 1)
     assert "nowhere" in result.stderr
 
@@ -64,7 +48,7 @@ def test_an_error_is_one_line(command):
 @pytest.mark.parametrize("quant", ["none", "int4"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_verify_passes_a_good_bundle(family, quant, target):
-    assert g4export("verify", tiny_bundle(family, target, quant)).stdout.startswith("OK")
+    assert command("verify", tiny_bundle(family, target, quant)).stdout.startswith("OK")
 
 
 def swap(bundle, first, second, folder, checksum=True):
@@ -94,18 +78,18 @@ def swap(bundle, first, second, folder, checksum=True):
 )
 def test_verify_names_the_first_layer_that_differs(family, quant, first, second, place, tmp_path):
     swapped = swap(tiny_bundle(family, quant=quant), first, second, tmp_path)
-    assert f"first difference is in {place}:" in g4export("verify", swapped, code=1).stderr
+    assert f"first difference is in {place}:" in command("verify", swapped, code=1).stderr
 
 
 def test_verify_checks_the_drafter_and_the_checksum(tmp_path):
     bundle = tiny_bundle("e2b", quant="mixed", drafter=assistant_checkpoint("e2b", True))
-    g4export("verify", bundle)
+    command("verify", bundle)
     swapped = swap(
         bundle, "drafter.layers.0.mlp.up_proj", "drafter.layers.1.mlp.up_proj", tmp_path, checksum=False
     )
     assert (
         "wrong checksum, and the first difference is in the drafter"
-        in g4export("verify", swapped, code=1).stderr
+        in command("verify", swapped, code=1).stderr
     )
 
 
@@ -114,26 +98,39 @@ def test_verify_does_not_vouch_for_a_model_that_rounding_throws_off(tmp_path):
     for layer in chaotic.model.layers:
         layer.self_attn.q_norm.weight.data *= 100
     chaotic.save_pretrained(tmp_path / "source")
-    g4export("build", tmp_path / "source", "-o", tmp_path / "out", "--target", "cpu")
-    assert g4export("verify", tmp_path / "out").stdout.startswith("Inconclusive")
+    command("build", tmp_path / "source", "-o", tmp_path / "out", "--target", "cpu")
+    assert command("verify", tmp_path / "out").stdout.startswith("Inconclusive")
 
 
 def test_verify_tells_the_source_from_another_fine_tune(tmp_path):
     bundle, tuned = tiny_bundle("e4b", quant="int4"), new_tiny_model("e4b")
-    g4export("verify", bundle, "--reference", tiny_checkpoint("e4b"))
+    command("verify", bundle, "--reference", tiny_checkpoint("e4b"))
     tuned.model.layers[2].mlp.down_proj.weight.data[:, :24] = 0
     tuned.save_pretrained(tmp_path)
-    assert "layer 2" in g4export("verify", bundle, "--reference", tmp_path, code=1).stderr
+    assert "layer 2" in command("verify", bundle, "--reference", tmp_path, code=1).stderr
     assert (
         "another architecture"
-        in g4export("verify", bundle, "--reference", tiny_checkpoint("e2b"), code=1).stderr
+        in command("verify", bundle, "--reference", tiny_checkpoint("e2b"), code=1).stderr
     )
 
 
 def test_bench_reports_speeds_and_acceptance():
     bundle = tiny_bundle("e2b", quant="mixed", drafter=assistant_checkpoint("e2b", True))
-    figures = json.loads(g4export("bench", bundle, "--json", "--repeat", 1, "--threads", 1).stdout)
+    figures = json.loads(command("bench", bundle, "--json", "--repeat", 1, "--threads", 1).stdout)
     assert min(value for name, value in figures.items() if name.endswith("per_second")) > 0
     assert figures["accepted"] <= figures["drafted"]
-    assert "drafts accepted" in g4export("bench", bundle, "--repeat", 1, "--threads", 1).stdout
-    assert "fill the context" in g4export("bench", bundle, "--tokens", 500, code=1).stderr
+    assert "drafts accepted" in command("bench", bundle, "--repeat", 1, "--threads", 1).stdout
+    assert "fill the context" in command("bench", bundle, "--tokens", 500, code=1).stderr
+
+
+def test_bench_times_speculation_on_the_reply_alone():
+    figures = command("bench", toy_bundle(), "--json", "--repeat=1", "--prompt-tokens=4", "--prompt=Hi")
+    reply = command("run", toy_bundle(), "Hi", "--json")
+    assert json.loads(figures.stdout)["accepted"] <= len(json.loads(reply.stdout)["token_ids"])
+
+
+def test_bench_counts_none_of_its_parent_s_memory():
+    ballast = b"x" * (300 << 20)
+    arguments = ["bench", toy_bundle(), "--json", "--repeat=1", "--prompt-tokens=4", "--tokens=4"]
+    figures = json.loads(subprocess.check_output([sys.executable, "-m", "g4export", *arguments]))
+    assert 0 < figures["peak_memory_bytes"] < len(ballast)

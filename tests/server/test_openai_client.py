@@ -9,20 +9,15 @@ from pathlib import Path
 import openai
 import pydantic
 import pytest
-from chat.toy import ENDLESS, STORY, TOKENIZER, WEATHER, ask
+from chat.toy import ENDLESS, STORY, TOKENIZER, WEATHER, ask, toy_bundle
+from server.serving import serving
 
-KEY = "a key for tests"
 PRODUCT = ask("What is 17 x 23?")
 
 
-def connect(url, key=KEY):
-    direct = openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=120, http_client=direct)
-
-
 @pytest.fixture(scope="module")
-def client(serving):
-    with serving(G4EXPORT_API_KEY=KEY) as (_, url), connect(url) as connected:
+def client():
+    with serving(toy_bundle()) as (_, connected):
         yield connected
 
 
@@ -132,8 +127,8 @@ def test_the_opening_example_in_the_docs_runs(client, capsys, monkeypatch):
     assert "391" in capsys.readouterr().out
 
 
-def test_sigterm_lets_running_and_waiting_requests_finish(serving):
-    with serving() as (process, url), connect(url) as client:
+def test_sigterm_lets_running_and_waiting_requests_finish():
+    with serving(toy_bundle()) as (process, client):
         options = {"stream": True, "max_tokens": 300, "logit_bias": ENDLESS}
         streams = [chat(client, ask(STORY), **options) for _ in range(2)]
         process.send_signal(signal.SIGTERM)

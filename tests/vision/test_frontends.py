@@ -3,25 +3,19 @@
 import base64
 import json
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import openai
 import pytest
 from checkpoint_writers import edit_folder
-from click.testing import CliRunner
+from cli.commands import command
+from server.serving import serving
 from vision.towers import BUDGET, ask, bundle_of, checkpoint_of, picture
 
 import g4export
 from g4export.bundle.reader import WEIGHTS, Bundle
-from g4export.cli import main
 
 FLAGS = ["--temperature=0", "--max-tokens=10", f"--image-tokens={BUDGET}", "--threads=1"]
-
-
-def command(*arguments, **options):
-    return CliRunner().invoke(main, list(map(str, arguments)), **options)
 
 
 def answer(*parts):
@@ -39,13 +33,13 @@ def test_run(photo):
     result = command("run", bundle_of("31b"), "Who?", "--image", photo, "--image", photo, "--json", *FLAGS)
     assert json.loads(result.stdout)["token_ids"] == answer(photo, photo, "Who?").token_ids
     for arguments, reason in ((["--raw"], "Leave out --raw"), ([], "absent.png cannot be read")):
-        result = command("run", bundle_of("31b"), "Who?", "--image=absent.png", *arguments)
-        assert result.exit_code and reason in result.stderr
+        result = command("run", bundle_of("31b"), "Who?", "--image=absent.png", *arguments, code=1)
+        assert reason in result.stderr
 
 
 def test_chat(photo):
     lines = f"/image absent.png\n/image '{photo}'\nWho?\n/reset\nWho?\n"
-    result = command("chat", bundle_of("31b"), *FLAGS, input=lines)
+    result = command("chat", bundle_of("31b"), *FLAGS, typed=lines)
     assert result.stdout == f"{answer(photo, 'Who?').text}\n{answer('Who?').text}\n"
     assert "absent.png cannot be read" in result.stderr
 
@@ -60,39 +54,33 @@ def test_verify_covers_the_tower(tmp_path):
     edit_folder(other, lambda _, tensors: tensors["model.vision_tower.std_scale"][:8].neg_())
     assert (
         "difference is in the vision tower"
-        in command("verify", bundle_of("31b"), "--reference", other).stderr
+        in command("verify", bundle_of("31b"), "--reference", other, code=1).stderr
     )
     folder = shutil.copytree(bundle_of("31b"), tmp_path / "bundle")
     extent = Bundle(folder).weight_index()["tower.embedding_projection"]
     np.memmap(folder / WEIGHTS, np.uint8, "r+", extent.offset, extent.nbytes)[-2048:] = 0
-    assert "difference is in the vision tower" in command("verify", folder).stderr
+    assert "difference is in the vision tower" in command("verify", folder, code=1).stderr
 
 
 def test_the_openai_client_sends_an_image_and_cannot_name_one(photo):
-    arguments = [sys.executable, "-m", "g4export", "serve", bundle_of("31b"), "--port=0", "--threads=1"]
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            client = openai.OpenAI(base_url=(base := process.stderr.readline().split()[-1]), api_key="none")
+    def send(part):
+        messages = [{"role": "user", "content": [part, {"type": "text", "text": "Who?"}]}]
+        options = {"temperature": 0, "max_tokens": 10, "extra_body": {"image_tokens": BUDGET}}
+        return client.chat.completions.create(model="any", messages=messages, **options)
 
-            def send(part):
-                messages = [{"role": "user", "content": [part, {"type": "text", "text": "Who?"}]}]
-                options = {"temperature": 0, "max_tokens": 10, "extra_body": {"image_tokens": BUDGET}}
-                return client.chat.completions.create(model="any", messages=messages, **options)
+    def linked(url):
+        return {"type": "image_url", "image_url": {"url": url}}
 
-            def linked(url):
-                return {"type": "image_url", "image_url": {"url": url}}
-
-            url = "data:image/png;base64," + base64.b64encode(photo.read_bytes()).decode()
-            reply, wanted = send(linked(url)), answer(photo, "Who?")
-            assert reply.choices[0].message.content == wanted.text != answer(picture(1), "Who?").text
-            assert reply.usage.prompt_tokens == wanted.stats.prompt_tokens
-            named = [linked(name) for name in (str(photo), photo.as_uri(), f"{base}/models")]
-            named += [{"type": "image", key: str(photo)} for key in ("image", "path", "url")]
-            named += [{"type": "image_url", "image_url": str(photo), "image": str(photo)}]
-            for part in named:
-                with pytest.raises(openai.BadRequestError, match="data URL"):
-                    send(part)
-            with pytest.raises(openai.BadRequestError, match="truncated"):
-                send(linked(url[:422]))
-        finally:
-            process.kill()
+    with serving(bundle_of("31b")) as (_, client):
+        url = "data:image/png;base64," + base64.b64encode(photo.read_bytes()).decode()
+        reply, wanted = send(linked(url)), answer(photo, "Who?")
+        assert reply.choices[0].message.content == wanted.text != answer(picture(1), "Who?").text
+        assert reply.usage.prompt_tokens == wanted.stats.prompt_tokens
+        named = [linked(name) for name in (str(photo), photo.as_uri(), f"{client.base_url}models")]
+        named += [{"type": "image", key: str(photo)} for key in ("image", "path", "url")]
+        named += [{"type": "image_url", "image_url": str(photo), "image": str(photo)}]
+        for part in named:
+            with pytest.raises(openai.BadRequestError, match="data URL"):
+                send(part)
+        with pytest.raises(openai.BadRequestError, match="truncated"):
+            send(linked(url[:422]))
