@@ -73,7 +73,13 @@ void compare_attention(bool half) {
     const auto at = [&](int index) {
       return half ? static_cast<const void*>(&halves[index]) : &cache[index];
     };
-    Span span{queries.data(), kHeads, kSize, at(0), at(kKeys * kSize), half, kKeys, {}};
+    KeyRange seen[kHeads];
+    for (int row = 0; row < kHeads; ++row) seen[row] = {5 * row, kKeys - 3 * row};
+    Scores scores[kHeads];
+    Span span{queries.data(), seen,  kHeads, kSize,   at(0), at(kKeys * kSize),
+              half,           kKeys, scores, nullptr, {}};
+    Values widened(span.widened_count());
+    span.widened = widened.data();
     for (int key = 0; key < kKeys; ++key) span.offsets[key] = (key + 9) % kKeys * kSize;
     PartialSoftmax softmax[kHeads];
     Values out(kHeads * kSize);

@@ -104,6 +104,7 @@ def test_a_router_tie_goes_to_the_lower_index(rng):
         (range(1000, 1003), (16, 2, 512, 1024), {"rotary_pairs": 64}),
         (range(120, 140), (3, 1, 24, 160), {"value_norm": False, "scale": 0.3}),
         (range(126, 131), (2, 2, 64, 160), {"horizons": [130] * 5, "window": 8}),
+        (range(100, 171), (2, 2, 72, 200), {"window": 5}),  # tasks of many tokens that share few keys
         ([300, 40, 300], (4, 1, 64, 512), {"owner": False, "horizons": [299, 40, 300]}),
     ],
 )
@@ -118,8 +119,9 @@ def test_attention(rng, positions, shape, options, dtype):
         lambda rng: linear_case(rng, 21, 128, [50, 50, 50], [INT4.format, INT8.format, FLOAT32.format]),
         lambda rng: moe_case(rng, 21, 64, 32, 4, 2, MIXED, **FUSED),
         lambda rng: attention_case(rng, range(245, 266), 4, 2, 64, 300, np.float16, window=200, owner=False),
+        lambda rng: attention_case(rng, range(120, 141), 3, 1, 48, 300, np.float16, window=7, owner=False),
     ],
-    ids=["linear", "moe", "attention"],
+    ids=["linear", "moe", "attention", "attention-odd-rows"],
 )
 def test_a_token_has_the_same_bits_in_any_step(rng, case):
     op, operands = case(rng)

@@ -23,16 +23,32 @@ struct Activations {
 // Attention visits keys in spans that start at multiples of this absolute position.
 constexpr int kSpanKeys = 128;
 
-// The query heads that share one KV head, against one span of its keys.
+// The most that any instruction set widens at a time: whole keys, or this many numbers of each value.
+constexpr int kKeysAtOnce = 16;
+constexpr int kValuesAtOnce = 256;
+
+using Scores = float[kSpanKeys + 16];  // with room for a last vector to overhang
+
+struct KeyRange {
+  int first;
+  int end;
+};
+
+// Queries that share one KV head, a row for each head of each token, against one span of its keys.
 struct Span {
-  const float* queries;  // [heads, head_dim], already scaled
-  int heads;
+  const float* queries;  // [rows, head_dim], already scaled
+  const KeyRange* seen;  // for each row, which of the span's keys it sees, if any
+  int rows;
   int head_dim;
   const void* keys;
   const void* values;
   bool half;                  // the cache is fp16, not float32
   int count;                  // of keys
+  Scores* scores;             // scratch: one for each row
+  float* widened;             // scratch: `widened_count()` numbers
   size_t offsets[kSpanKeys];  // of each key and value, in elements
+
+  size_t widened_count() const { return size_t(kKeysAtOnce) * head_dim + kSpanKeys * kValuesAtOnce; }
 };
 
 // A softmax over some of the keys, not yet divided by its sum.

@@ -9,8 +9,7 @@ void run(const Machine& machine, const Linear& op) {
   const Activations* inputs =
       staged.stage(machine, op.x, op.tokens, op.columns, op.input_norm, op.epsilon, quantized);
 
-  std::vector<RowTask> tasks;
-  for (size_t i = 0; i < op.outputs.size(); ++i) add_row_tasks(i, *op.matrices[i], tasks);
+  const std::vector<RowTask> tasks = row_tasks(op.matrices.data(), op.outputs.size());
   machine.parallel_for(tasks.size(), [&](size_t index) {
     const RowTask& task = tasks[index];
     const Matrix& matrix = *op.matrices[task.product];

@@ -61,15 +61,17 @@ void run(const Machine& machine, const MoE& op) {
                          [&](size_t token) { route(op, token, &choices[token * op.experts_used]); });
   const std::vector<Group> groups = group_by_expert(op, choices);
 
-  std::vector<RowTask> up_tasks, down_tasks;
+  std::vector<const Matrix*> gates, downs;
   bool quantized_up = false, quantized_down = false;
-  for (size_t index = 0; index < groups.size(); ++index) {
-    const Expert& expert = groups[index].expert;
-    add_row_tasks(index, *expert.gate, up_tasks);
-    add_row_tasks(index, *expert.down, down_tasks);
+  for (const Group& group : groups) {
+    const Expert& expert = group.expert;
+    gates.push_back(expert.gate);
+    downs.push_back(expert.down);
     quantized_up |= expert.gate->quantized() || expert.up->quantized();
     quantized_down |= expert.down->quantized();
   }
+  const std::vector<RowTask> up_tasks = row_tasks(gates.data(), gates.size());
+  const std::vector<RowTask> down_tasks = row_tasks(downs.data(), downs.size());
 
   thread_local StagedInputs staged;
   thread_local Scratch<float> hidden_scratch, result_scratch;

@@ -165,6 +165,7 @@ class AttentionNode {
     for (int token = 0; token < op.tokens; ++token) {
       const int64_t keys = int64_t{op.horizons[token]} - op.first_key(token) + 1;
       require(op.positions[token] >= 0 && keys > 0, "a token has no key to see");
+      require(op.horizons[token] < INT32_MAX - kSpanKeys, "a position is out of range");
       require(keys <= op.capacity, "a token sees more keys than the cache holds");
     }
     op.output = static_cast<float*>(call.output({op.tokens, op.heads * size}));

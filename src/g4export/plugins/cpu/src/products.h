@@ -43,12 +43,23 @@ struct RowTask {
   int rows;
 };
 
-// A task's weights fit a core's own cache, where each further group of tokens finds them.
-inline void add_row_tasks(int product, const Matrix& matrix, std::vector<RowTask>& tasks) {
-  constexpr size_t kTaskBytes = 96 << 10;
-  const int step = kTileRows * std::max<size_t>(1, kTaskBytes / matrix.tile_bytes());
-  const int rows = matrix.rows;
-  for (int row = 0; row < rows; row += step) tasks.push_back({product, row, std::min(step, rows - row)});
+// A task's weights fit a core's own cache, where each further group of tokens finds them. The last tasks are
+// ever smaller, so that the threads end together.
+inline std::vector<RowTask> row_tasks(const Matrix* const* matrices, int count) {
+  constexpr size_t kMostBytes = 96 << 10, kShareOfTheRest = 4;
+  size_t bytes_left = 0;
+  for (int product = 0; product < count; ++product) bytes_left += matrices[product]->bytes();
+  std::vector<RowTask> tasks;
+  tasks.reserve(bytes_left / kMostBytes + 32);
+  for (int product = 0; product < count; ++product) {
+    const size_t tile_bytes = matrices[product]->tile_bytes();
+    for (int row = 0, rows = matrices[product]->rows; row < rows; row += tasks.back().rows) {
+      const int tiles = std::max<size_t>(1, std::min(kMostBytes, bytes_left / kShareOfTheRest) / tile_bytes);
+      tasks.push_back({product, row, std::min(tiles * kTileRows, rows - row)});
+      bytes_left -= tasks.back().rows / kTileRows * tile_bytes;
+    }
+  }
+  return tasks;
 }
 
 // gelu(gate) * up for a task's rows. `out` is the start of the whole [tokens, gate.rows] result.

@@ -2,7 +2,8 @@
 #include <immintrin.h>
 
 constexpr int kLanes = 8;
-constexpr int kTokensAtOnce = 8;
+constexpr int kTokensAtOnce = 5;  // their ten sums leave six registers for the rest
+constexpr int kAccumulators = 8;
 
 #include "vector/lanes.h"
 
@@ -10,6 +11,12 @@ namespace g4 {
 namespace {
 
 G4_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+// Or the compiler loads it again for each use, and loads become the limit.
+G4_INLINE Floats in_register(Floats x) {
+  asm("" : "+x"(x));
+  return x;
+}
 
 template <class Vector, class Combine>
 G4_INLINE auto reduce(Vector x, Combine combine) {
@@ -57,45 +64,41 @@ template <Codes>
 constexpr float kLevelUnit = 1.0f;
 
 // Plain 4-bit codes stay unsigned. Wider levels are signed, since unsigned ones would saturate maddubs.
-template <Codes kCodes, int kQuads>
-G4_INLINE void unpack(const uint8_t* words, Codebook codebook, Words (&quads)[kQuads]) {
-  G4_UNROLL
-  for (int quad = 0; quad < kQuads; ++quad) {
-    if (kCodes == Codes::kInt8) {
-      quads[quad] = load<Words>(words + quad * kWordRowBytes) ^ 0x80808080u;
-    } else {
-      const Words codes = load<Words>(words + quad / 2 * kWordRowBytes) >> quad % 2 * 4 & 0x0F0F0F0Fu;
-      quads[quad] = kCodes == Codes::kInt4 ? codes : Words(_mm256_shuffle_epi8(codebook, __m256i(codes)));
-    }
-  }
+template <Codes kCodes>
+G4_INLINE Words unpack(Words words, bool high, Codebook codebook) {
+  if (kCodes == Codes::kInt8) return words ^ 0x80808080u;
+  const Words codes = words >> 4 * high & 0x0F0F0F0Fu;
+  return kCodes == Codes::kInt4 ? codes : Words(_mm256_shuffle_epi8(codebook, __m256i(codes)));
 }
 
-// Plain 4-bit codes are 8 too large. Each 16-bit half of a row's sum starts by cancelling half of that.
+G4_INLINE Words load_inputs(const int8_t* x, int quad) { return load<uint32_t>(x + 4 * quad) + Words{}; }
+
+// Plain 4-bit codes are summed in two 16-bit halves, which 16 products of 15 * 127 fit. The codes are 8 too
+// large, and each half starts by cancelling half of that.
 G4_INLINE int32_t bias_of(int32_t sum) { return static_cast<uint16_t>(-4 * sum) * 0x10001u; }
 
-// Volatile, or the compiler saves each broadcast on the stack for the tile's other slice.
-G4_INLINE __m256i broadcast_word(const void* address) {
-  __m256i result;
-  asm volatile("vbroadcastss %1, %0" : "=x"(result) : "m"(*static_cast<const char (*)[4]>(address)));
-  return result;
+template <Codes kCodes>
+G4_INLINE Ints start_dot(int32_t bias) {
+  return Ints{} + (kCodes == Codes::kInt4 ? bias : 0);
 }
 
-template <Codes kCodes, int kQuads>
-G4_INLINE Ints dot(const Words (&quads)[kQuads], const int8_t* x, const int32_t& bias) {
-  const __m256i ones = _mm256_set1_epi16(1);
-  __m256i total = kCodes == Codes::kInt4 ? broadcast_word(&bias) : _mm256_setzero_si256();
-  G4_UNROLL
-  for (int quad = 0; quad < kQuads; ++quad) {
-    const __m256i levels = __m256i(quads[quad]), inputs = broadcast_word(x + 4 * quad);
-    if (kCodes == Codes::kInt4) {  // 16 products of 15 * 127 fit in 16 bits
-      total = _mm256_add_epi16(total, _mm256_maddubs_epi16(levels, inputs));
-    } else {
-      const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(levels), _mm256_sign_epi8(inputs, levels));
-      total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, ones));
-    }
-    asm("" : "+x"(total));  // or the compiler regroups the sum into a tree, which spills
+G4_INLINE Ints add_halves(__m256i pairs) { return Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))); }
+
+template <Codes kCodes>
+G4_INLINE Ints add_dot(Ints total, Words weights, Words x, int /*quad*/) {
+  const __m256i levels = __m256i(weights), inputs = __m256i(x);
+  if (kCodes == Codes::kInt4) {
+    total = Ints(_mm256_add_epi16(__m256i(total), _mm256_maddubs_epi16(levels, inputs)));
+  } else {
+    total += add_halves(_mm256_maddubs_epi16(_mm256_abs_epi8(levels), _mm256_sign_epi8(inputs, levels)));
   }
-  return Ints(kCodes == Codes::kInt4 ? _mm256_madd_epi16(total, ones) : total);
+  asm volatile("" : "+x"(total));  // or the compiler regroups the sums into trees, which spill
+  return total;
+}
+
+template <Codes kCodes>
+G4_INLINE Ints finish_dot(Ints total) {
+  return kCodes == Codes::kInt4 ? add_halves(__m256i(total)) : total;
 }
 
 }  // namespace

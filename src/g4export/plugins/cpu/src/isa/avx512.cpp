@@ -6,6 +6,7 @@
 
 constexpr int kLanes = 16;
 constexpr int kTokensAtOnce = 8;
+constexpr int kAccumulators = 16;
 
 #include "vector/lanes.h"
 
@@ -13,6 +14,7 @@ namespace g4 {
 namespace {
 
 G4_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+G4_INLINE Floats in_register(Floats x) { return x; }
 G4_INLINE float sum(Floats x) { return _mm512_reduce_add_ps(x); }
 G4_INLINE float largest(Floats x) { return _mm512_reduce_max_ps(x); }
 G4_INLINE int32_t largest(Ints x) { return _mm512_reduce_max_epi32(__m512i(x)); }
@@ -49,31 +51,29 @@ G4_INLINE Codebook load_codebook(const int8_t* levels) {
 template <Codes kCodes>
 constexpr float kLevelUnit = kCodes == Codes::kInt4 ? 1.0f / 16 : 1.0f;
 
-template <Codes kCodes, int kQuads>
-G4_INLINE void unpack(const uint8_t* words, Codebook codebook, Words (&quads)[kQuads]) {
-  G4_UNROLL
-  for (int quad = 0; quad < kQuads; ++quad) {
-    const Words codes = load<Words>(words + (kCodes == Codes::kInt8 ? quad : quad / 2) * kWordRowBytes);
-    if (kCodes == Codes::kInt8) {
-      quads[quad] = codes;
-    } else if (kCodes == Codes::kInt4) {
-      quads[quad] = codes << (1 - quad % 2) * 4 & 0xF0F0F0F0u;
-    } else {
-      quads[quad] = Words(_mm512_shuffle_epi8(codebook, __m512i(codes >> quad % 2 * 4 & 0x0F0F0F0Fu)));
-    }
-  }
+template <Codes kCodes>
+G4_INLINE Words unpack(Words words, bool high, Codebook codebook) {
+  if (kCodes == Codes::kInt8) return words;
+  if (kCodes == Codes::kInt4) return words << 4 * !high & 0xF0F0F0F0u;
+  return Words(_mm512_shuffle_epi8(codebook, __m512i(words >> 4 * high & 0x0F0F0F0Fu)));
 }
 
+G4_INLINE Words load_inputs(const int8_t* x, int quad) { return load<uint32_t>(x + 4 * quad) + Words{}; }
 G4_INLINE int32_t bias_of(int32_t sum) { return -128 * sum; }
 
-template <Codes, int kQuads>
-G4_INLINE Ints dot(const Words (&quads)[kQuads], const int8_t* x, int32_t bias) {
-  __m512i total = _mm512_set1_epi32(bias);
-  G4_UNROLL
-  for (int quad = 0; quad < kQuads; ++quad) {
-    total = _mm512_dpbusd_epi32(total, __m512i(quads[quad]), _mm512_set1_epi32(load<int32_t>(x + 4 * quad)));
-  }
-  return Ints(total);
+template <Codes>
+G4_INLINE Ints start_dot(int32_t bias) {
+  return Ints{} + bias;
+}
+
+template <Codes>
+G4_INLINE Ints add_dot(Ints total, Words weights, Words x, int /*quad*/) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(total), __m512i(weights), __m512i(x)));
+}
+
+template <Codes>
+G4_INLINE Ints finish_dot(Ints total) {
+  return total;
 }
 
 }  // namespace

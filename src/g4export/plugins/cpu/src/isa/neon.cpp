@@ -3,6 +3,7 @@
 
 constexpr int kLanes = 4;
 constexpr int kTokensAtOnce = 4;
+constexpr int kAccumulators = 16;
 
 #include "vector/lanes.h"
 
@@ -10,6 +11,7 @@ namespace g4 {
 namespace {
 
 G4_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+G4_INLINE Floats in_register(Floats x) { return x; }
 G4_INLINE float sum(Floats x) { return vaddvq_f32(x); }
 G4_INLINE float largest(Floats x) { return vmaxvq_f32(x); }
 G4_INLINE int32_t largest(Ints x) { return vmaxvq_s32(x); }
@@ -33,33 +35,33 @@ template <Codes>
 constexpr float kLevelUnit = 1.0f;
 
 // Levels are signed. Every 4-bit matrix's header lists its levels, so plain codes go through the table too.
-template <Codes kCodes, int kQuads>
-G4_INLINE void unpack(const uint8_t* words, Codebook codebook, Words (&quads)[kQuads]) {
-  G4_UNROLL
-  for (int quad = 0; quad < kQuads; ++quad) {
-    if (kCodes == Codes::kInt8) {
-      quads[quad] = load<Words>(words + quad * kWordRowBytes) ^ 0x80808080u;
-    } else {
-      const uint8x16_t pairs = vld1q_u8(words + quad / 2 * kWordRowBytes);
-      quads[quad] =
-          Words(vqtbl1q_s8(codebook, quad % 2 ? vshrq_n_u8(pairs, 4) : vandq_u8(pairs, vdupq_n_u8(15))));
-    }
-  }
+template <Codes kCodes>
+G4_INLINE Words unpack(Words words, bool high, Codebook codebook) {
+  if (kCodes == Codes::kInt8) return words ^ 0x80808080u;
+  const uint8x16_t pairs = uint8x16_t(words);
+  return Words(vqtbl1q_s8(codebook, high ? vshrq_n_u8(pairs, 4) : vandq_u8(pairs, vdupq_n_u8(15))));
 }
 
+// One load holds four quads, and `add_dot` picks the lane.
+G4_INLINE Words load_inputs(const int8_t* x, int quad) { return load<Words>(x + quad / 4 * 16); }
 G4_INLINE int32_t bias_of(int32_t /*sum*/) { return 0; }
 
-template <Codes, int kQuads>
-G4_INLINE Ints dot(const Words (&quads)[kQuads], const int8_t* x, int32_t /*bias*/) {
-  int32x4_t total = vdupq_n_s32(0);
-  G4_UNROLL
-  for (int quad = 0; quad < kQuads; quad += 4) {
-    const int8x16_t inputs = vld1q_s8(x + 4 * quad);
-    total = vdotq_laneq_s32(total, int8x16_t(quads[quad]), inputs, 0);
-    total = vdotq_laneq_s32(total, int8x16_t(quads[quad + 1]), inputs, 1);
-    total = vdotq_laneq_s32(total, int8x16_t(quads[quad + 2]), inputs, 2);
-    total = vdotq_laneq_s32(total, int8x16_t(quads[quad + 3]), inputs, 3);
-  }
+template <Codes>
+G4_INLINE Ints start_dot(int32_t /*bias*/) {
+  return Ints{};
+}
+
+template <Codes>
+G4_INLINE Ints add_dot(Ints total, Words weights, Words x, int quad) {
+  const int8x16_t levels = int8x16_t(weights), inputs = int8x16_t(x);
+  if (quad % 4 == 0) return vdotq_laneq_s32(total, levels, inputs, 0);
+  if (quad % 4 == 1) return vdotq_laneq_s32(total, levels, inputs, 1);
+  if (quad % 4 == 2) return vdotq_laneq_s32(total, levels, inputs, 2);
+  return vdotq_laneq_s32(total, levels, inputs, 3);
+}
+
+template <Codes>
+G4_INLINE Ints finish_dot(Ints total) {
   return total;
 }
 

@@ -3,6 +3,8 @@
 
 constexpr int kLanes = 1;
 constexpr int kTokensAtOnce = 1;
+constexpr int kAccumulators = 4;           // the vectors that attention sums at once
+#define G4_UNROLL _Pragma("GCC unroll 1")  // unrolled over a tile's 16 rows, this takes minutes to compile
 
 #include "vector/lanes.h"
 
@@ -10,6 +12,8 @@ namespace g4 {
 namespace {
 
 G4_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+// A hint that a loaded vector will be used several times.
+G4_INLINE Floats in_register(Floats x) { return x; }
 G4_INLINE float sum(Floats x) { return x[0]; }
 G4_INLINE float largest(Floats x) { return x[0]; }
 G4_INLINE int32_t largest(Ints x) { return x[0]; }
@@ -39,35 +43,43 @@ void store_halves(uint16_t* out, Floats x) {
 using Codebook = const int8_t*;
 G4_INLINE Codebook load_codebook(const int8_t* levels) { return levels; }
 
-// What one unit of `dot` is worth, in levels.
+// What one unit of a dot product is worth, in levels.
 template <Codes>
 constexpr float kLevelUnit = 1.0f;
 
-// A quad is four neighbouring weights of each row, a byte each, in whatever form `dot` wants them.
-template <Codes kCodes, int kQuads>
-inline void unpack(const uint8_t* words, Codebook codebook, Words (&quads)[kQuads]) {
-  for (int quad = 0; quad < kQuads; ++quad) {
-    int8_t levels[4];
-    for (int i = 0; i < 4; ++i) {
-      levels[i] = kCodes == Codes::kInt8 ? words[quad * kWordRowBytes + i] - 128
-                  : kCodes == Codes::kInt4
-                      ? (words[quad / 2 * kWordRowBytes + i] >> quad % 2 * 4 & 15) - 8
-                      : codebook[words[quad / 2 * kWordRowBytes + i] >> quad % 2 * 4 & 15];
-    }
-    quads[quad] = load<Words>(levels);
+// A quad is four neighbouring weights of each row, a byte each, in whatever form `add_dot` wants them.
+// Words of 4-bit codes hold two, in the low and the high halves of their bytes.
+template <Codes kCodes>
+inline Words unpack(Words words, bool high, Codebook codebook) {
+  int8_t levels[4];
+  for (int i = 0; i < 4; ++i) {
+    const int byte = words[0] >> 8 * i & 0xFF, code = byte >> 4 * high & 15;
+    levels[i] = kCodes == Codes::kInt8 ? byte - 128 : kCodes == Codes::kInt4 ? code - 8 : codebook[code];
   }
+  return load<Words>(levels);
 }
 
-// What `dot` is given for activations with this sum, for those who want unsigned levels.
+// The four activations that a quad multiplies, for every row.
+G4_INLINE Words load_inputs(const int8_t* x, int quad) { return load<Words>(x + 4 * quad); }
+
+// What `start_dot` is given for activations with this sum, for those who want unsigned levels.
 G4_INLINE int32_t bias_of(int32_t /*sum*/) { return 0; }
 
-// Each row's levels times the activations.
-template <Codes, int kQuads>
-inline Ints dot(const Words (&quads)[kQuads], const int8_t* x, int32_t /*bias*/) {
-  const auto* levels = reinterpret_cast<const int8_t*>(quads);
-  int32_t total = 0;
-  for (int i = 0; i < 4 * kQuads; ++i) total += levels[i] * x[i];
-  return Ints{total};
+// Each row's dot product is started, given a block's quads, and finished. In between it may take any form.
+template <Codes>
+G4_INLINE Ints start_dot(int32_t /*bias*/) {
+  return Ints{};
+}
+
+template <Codes>
+inline Ints add_dot(Ints total, Words weights, Words x, int /*quad*/) {
+  for (int i = 0; i < 4; ++i) total += int8_t(weights[0] >> 8 * i) * int8_t(x[0] >> 8 * i);
+  return total;
+}
+
+template <Codes>
+G4_INLINE Ints finish_dot(Ints total) {
+  return total;
 }
 
 }  // namespace

@@ -1,40 +1,77 @@
-// One token's query heads against one span of keys. Each key and value is loaded once for several heads.
+// Rows of queries against one span of keys, as two small matrix products around a softmax. A row's sums run
+// in the same order however rows are grouped. Widening fp16 costs as much as two multiplications, so each
+// block of the cache is widened once, for all the rows.
 #pragma once
 
 namespace g4 {
 namespace {
 
+static_assert(kAccumulators <= kKeysAtOnce && kAccumulators * kLanes <= kValuesAtOnce);
+
+template <class Cached>
+G4_INLINE const Cached* entry(const void* cache, const Span& span, int key) {
+  return static_cast<const Cached*>(cache) + span.offsets[smaller(key, span.count - 1)];
+}
+
 G4_INLINE Floats load_cached(const float* address) { return load<Floats>(address); }
 G4_INLINE Floats load_cached(const uint16_t* address) { return load_halves(address); }
 
-using Scores = float[kSpanKeys];
+template <class Cached>
+G4_INLINE void widen(const Cached* cached, int count, float* out) {
+  for (int i = 0; i < count; i += kLanes) store(out + i, load_cached(cached + i));
+}
 
-template <class Cached, int kHeads>
-G4_INLINE void score(const Span& span, const float* queries, Scores* scores) {
-  constexpr int kKeys = kLanes / kHeads;  // so that the products fill one vector
-  for (int first = 0; first < span.count; first += kKeys) {
-    size_t offsets[kKeys];
-    for (int k = 0; k < kKeys; ++k) offsets[k] = span.offsets[smaller(first + k, span.count - 1)];
-    Floats products[kLanes] = {};
-    for (int lane = 0; lane < span.head_dim; lane += kLanes) {
+template <class Cached>
+G4_INLINE void prefetch_entry(const Cached* cached, int count) {
+  constexpr int kToOuterCaches = 2;
+  for (int i = 0; i < count; i += 64 / sizeof(Cached)) __builtin_prefetch(cached + i, 0, kToOuterCaches);
+}
+
+// kRows queries times kAccumulators / kRows widened keys.
+template <int kRows>
+G4_INLINE void score_tile(const float* queries, const float* keys, int size, Scores* scores, int first_key) {
+  constexpr int kKeys = kAccumulators / kRows;
+  Floats products[kAccumulators / kLanes][kLanes] = {};
+  for (int lane = 0; lane < size; lane += kLanes) {
+    G4_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const Floats query = in_register(load<Floats>(queries + row * size + lane));
       G4_UNROLL
-      for (int k = 0; k < kKeys; ++k) {
-        const Floats key = load_cached(static_cast<const Cached*>(span.keys) + offsets[k] + lane);
-        G4_UNROLL
-        for (int head = 0; head < kHeads; ++head) {
-          Floats& product = products[head * kKeys + k];
-          product = fma(load<Floats>(queries + head * span.head_dim + lane), key, product);
-        }
+      for (int key = 0; key < kKeys; ++key) {
+        Floats& product = products[(row * kKeys + key) / kLanes][(row * kKeys + key) % kLanes];
+        product = fma(query, load<Floats>(keys + key * size + lane), product);
       }
     }
-    float sums[kLanes];
-    store(sums, sum_each(products));
-    for (int head = 0; head < kHeads; ++head)
-      std::memcpy(scores[head] + first, sums + head * kKeys, 4 * kKeys);
+  }
+  float sums[kAccumulators];
+  G4_UNROLL
+  for (int i = 0; i < kAccumulators / kLanes; ++i) store(sums + i * kLanes, sum_each(products[i]));
+  G4_UNROLL
+  for (int row = 0; row < kRows; ++row) std::memcpy(scores[row] + first_key, sums + row * kKeys, 4 * kKeys);
+}
+
+template <class Cached, int kRows>
+void score(const Span& span, int first_row, int end_row) {
+  const int size = span.head_dim;
+  for (int block = 0; block < span.count; block += kAccumulators) {
+    for (int key = 0; key < kAccumulators; ++key) {
+      widen(entry<Cached>(span.keys, span, block + key), size, span.widened + key * size);
+      prefetch_entry(entry<Cached>(span.keys, span, block + kAccumulators + key), size);
+      prefetch_entry(entry<Cached>(span.values, span, block + key), size);
+    }
+    for (int row = first_row; row < end_row; row += kRows) {
+      for (int key = 0; key < kAccumulators; key += kAccumulators / kRows) {
+        score_tile<kRows>(span.queries + row * size, span.widened + key * size, size, span.scores + row,
+                          block + key);
+      }
+    }
   }
 }
 
-G4_INLINE PartialSoftmax exponentiate(float* scores, int count) {
+// Turns one row's scores into weights, which are zero for the keys that it does not see.
+G4_INLINE PartialSoftmax exponentiate(float* all_scores, KeyRange seen, int keys) {
+  float* scores = all_scores + seen.first;
+  const int count = seen.end - seen.first;
   for (int i = count; i % kLanes; ++i) scores[i] = -__builtin_inff();
   Floats peaks = splat(-__builtin_inff()), totals{};
   for (int i = 0; i < count; i += kLanes) peaks = larger(peaks, load<Floats>(scores + i));
@@ -46,51 +83,62 @@ G4_INLINE PartialSoftmax exponentiate(float* scores, int count) {
     store(scores + i, weights);
     totals += weights;
   }
+  for (int key = 0; key < seen.first; ++key) all_scores[key] = 0;
+  for (int key = seen.end; key < keys; ++key) all_scores[key] = 0;
   return {peak, sum(totals)};
 }
 
-template <class Cached, int kHeads, int kVectors>
-G4_INLINE void weigh(const Span& span, const Scores* weights, int lane, float* out) {
-  Floats sums[kHeads][kVectors] = {};
-  for (int key = 0; key < span.count; ++key) {
-    const Cached* values = static_cast<const Cached*>(span.values) + span.offsets[key] + lane;
+// kRows rows of weights times a widened strip of the values, kVectors wide.
+template <int kRows, int kVectors>
+G4_INLINE void weigh_tile(const Scores* weights, const float* strip, int keys, float* out, int stride) {
+  Floats sums[kRows][kVectors] = {};
+  for (int key = 0; key < keys; ++key, strip += kVectors * kLanes) {
     G4_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const Floats value = load_cached(values + v * kLanes);
+      const Floats value = in_register(load<Floats>(strip + v * kLanes));
       G4_UNROLL
-      for (int head = 0; head < kHeads; ++head)
-        sums[head][v] = fma(splat(weights[head][key]), value, sums[head][v]);
+      for (int row = 0; row < kRows; ++row) sums[row][v] = fma(splat(weights[row][key]), value, sums[row][v]);
     }
   }
   G4_UNROLL
-  for (int i = 0; i < kHeads * kVectors; ++i) {
-    store(out + i / kVectors * span.head_dim + lane + i % kVectors * kLanes,
-          sums[i / kVectors][i % kVectors]);
+  for (int row = 0; row < kRows; ++row) {
+    G4_UNROLL
+    for (int v = 0; v < kVectors; ++v) store(out + row * stride + v * kLanes, sums[row][v]);
   }
 }
 
-// The heads from `head` on, kHeads at a time while that many are left.
-template <class Cached, int kHeads>
-void attend_heads(const Span& span, int head, PartialSoftmax* softmax, float* weighted_values) {
-  constexpr int kVectors = kLanes / kHeads;
-  for (; head + kHeads <= span.heads; head += kHeads) {
-    Scores scores[kHeads];
-    score<Cached, kHeads>(span, span.queries + head * span.head_dim, scores);
-    for (int h = 0; h < kHeads; ++h) softmax[head + h] = exponentiate(scores[h], span.count);
-    float* out = weighted_values + head * span.head_dim;
-    int lane = 0;
-    for (; lane + kVectors * kLanes <= span.head_dim; lane += kVectors * kLanes) {
-      weigh<Cached, kHeads, kVectors>(span, scores, lane, out);
+// The values' lanes from `lane` on, in the widest strips that fit.
+template <class Cached, int kRows, int kVectors = kAccumulators / kRows>
+void weigh(const Span& span, int first_row, int end_row, float* out, int lane = 0) {
+  constexpr int kWidth = kVectors * kLanes;
+  const int size = span.head_dim, keys = span.count;
+  float* const strip = span.widened;
+  for (; lane + kWidth <= size; lane += kWidth) {
+    const Cached* values = static_cast<const Cached*>(span.values) + lane;
+    for (int key = 0; key < keys; ++key) widen(values + span.offsets[key], kWidth, strip + key * kWidth);
+    for (int row = first_row; row < end_row; row += kRows) {
+      weigh_tile<kRows, kVectors>(span.scores + row, strip, keys, out + row * size + lane, size);
     }
-    for (; lane < span.head_dim; lane += kLanes) weigh<Cached, kHeads, 1>(span, scores, lane, out);
   }
-  if constexpr (kHeads > 1) attend_heads<Cached, kHeads / 2>(span, head, softmax, weighted_values);
+  if constexpr (kVectors > 1) weigh<Cached, kRows, 1>(span, first_row, end_row, out, lane);
+}
+
+// The rows from `first` on, kRows at a time while that many are left.
+template <class Cached, int kRows>
+void attend_rows(const Span& span, int first, PartialSoftmax* softmax, float* weighted_values) {
+  const int end = first + (span.rows - first) / kRows * kRows;
+  if (first < end) {
+    score<Cached, kRows>(span, first, end);
+    for (int row = first; row < end; ++row) {
+      softmax[row] = exponentiate(span.scores[row], span.seen[row], span.count);
+    }
+    weigh<Cached, kRows>(span, first, end, weighted_values);
+  }
+  if constexpr (kRows > 1) attend_rows<Cached, kRows / 2>(span, end, softmax, weighted_values);
 }
 
 void attend(const Span& span, PartialSoftmax* softmax, float* weighted_values) {
-  constexpr int kHeads = kLanes < 4 ? kLanes : 4;
-  (span.half ? attend_heads<uint16_t, kHeads> : attend_heads<float, kHeads>)(span, 0, softmax,
-                                                                             weighted_values);
+  (span.half ? attend_rows<uint16_t, 4> : attend_rows<float, 4>)(span, 0, softmax, weighted_values);
 }
 
 }  // namespace

@@ -9,7 +9,9 @@
 #include "kernels.h"
 
 #define G4_INLINE inline __attribute__((always_inline))
+#ifndef G4_UNROLL
 #define G4_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace g4 {
 namespace {

@@ -35,19 +35,51 @@ struct QuantizedTile {
       prefetch_ahead<kCodeBytes + kSidesBytes>(tile);
       const int half = kColumns == kColumnStep ? 0 : step % 2;
       const int part = kColumns == kColumnStep ? 0 : 1 + half;
+      const ActivationBlock* blocks[kTokens];
+      Ints products[kTokens][kSlices];
+      G4_UNROLL
+      for (int token = 0; token < kTokens; ++token) {
+        blocks[token] = inputs[token].blocks + step / (kColumnStep / kColumns);
+        const Ints start = start_dot<kCodes>(blocks[token]->bias[part]);
+        G4_UNROLL
+        for (int slice = 0; slice < kSlices; ++slice) products[token][slice] = start;
+      }
+      add_quads(tile, codebook, blocks, kColumns * half, products);
       G4_UNROLL
       for (int slice = 0; slice < kSlices; ++slice) {
-        Words quads[kQuads];
-        unpack<kCodes>(tile + 4 * kLanes * slice, codebook, quads);
         const Floats scales = load_halves(sides + 2 * kLanes * slice) * kLevelUnit<kCodes>;
         const Floats offsets = kOffsets ? load_halves(sides + kSideBytes + 2 * kLanes * slice) : Floats{};
         G4_UNROLL
         for (int token = 0; token < kTokens; ++token) {
-          const ActivationBlock& x = inputs[token].blocks[step / (kColumnStep / kColumns)];
-          const Ints product = dot<kCodes>(quads, x.values + kColumns * half, x.bias[part]);
+          const Floats product = to_floats(finish_dot<kCodes>(products[token][slice]));
           Floats& total = sums[token][slice];
-          total = fma(to_floats(product), scales * x.scale, total);
-          if (kOffsets) total = fma(offsets, splat(x.sum[part]), total);
+          total = fma(product, scales * blocks[token]->scale, total);
+          if (kOffsets) total = fma(offsets, splat(blocks[token]->sum[part]), total);
+        }
+      }
+    }
+  }
+
+  // Each quad of weights is unpacked once for all the tokens, and each of inputs loaded once for all the
+  // rows.
+  template <int kTokens>
+  static G4_INLINE void add_quads(const uint8_t* codes, Codebook codebook,
+                                  const ActivationBlock* (&blocks)[kTokens], int first_column,
+                                  Ints (&products)[kTokens][kSlices]) {
+    G4_UNROLL
+    for (int quad = 0; quad < kQuads; ++quad) {
+      const uint8_t* words = codes + (kCodes == Codes::kInt8 ? quad : quad / 2) * kWordRowBytes;
+      Words weights[kSlices];
+      G4_UNROLL
+      for (int slice = 0; slice < kSlices; ++slice) {
+        weights[slice] = unpack<kCodes>(load<Words>(words + 4 * kLanes * slice), quad % 2, codebook);
+      }
+      G4_UNROLL
+      for (int token = 0; token < kTokens; ++token) {
+        const Words x = load_inputs(blocks[token]->values + first_column, quad);
+        G4_UNROLL
+        for (int slice = 0; slice < kSlices; ++slice) {
+          products[token][slice] = add_dot<kCodes>(products[token][slice], weights[slice], x, quad);
         }
       }
     }
