@@ -18,6 +18,7 @@ class _Decoder(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
+        # The same layers twice: `layers` names their weights, and `stack` keeps their type.
         self.stack = [DecoderLayer(config, index) for index in range(len(config.layers))]
         self.layers = nn.ModuleList(self.stack)
         self.norm = Norm(config.hidden_size, config.epsilon)
@@ -38,9 +39,8 @@ class TextModel(_Decoder):
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         config = self.config
-        x, positions, horizons = (
-            inputs[name] for name in (signature.EMBEDDINGS, signature.POSITIONS, signature.HORIZONS)
-        )
+        x = inputs[signature.EMBEDDINGS]
+        positions, horizons = inputs[signature.POSITIONS], inputs[signature.HORIZONS]
         per_layer = self._per_layer_inputs(inputs) if config.per_layer_width else None
         caches = {owner: inputs[signature.cache(owner)] for owner in config.cache_owners}
         outputs = {}
@@ -105,7 +105,8 @@ class Drafter(_Decoder):
         x = self.pre_projection(torch.cat([inputs[signature.EMBEDDINGS], inputs[signature.HIDDEN]], 1))
         for layer, owner in zip(self.stack, self.owners, strict=True):
             cache = inputs[signature.cache(owner)]
-            x = layer(x, layer.attend(x, cache, inputs[signature.POSITIONS], inputs[signature.HORIZONS])[0])
+            attended, _ = layer.attend(x, cache, inputs[signature.POSITIONS], inputs[signature.HORIZONS])
+            x = layer(x, attended)
         hidden = self.norm(x)
         outputs = {signature.NEXT_HIDDEN: self.post_projection(hidden)}
         if not self.config.centroids:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from torch.nn import functional
 
 from g4export import signature
 from g4export.bundle.probe import Probe, distance
-from g4export.config import EXPERT_PROJECTIONS
+from g4export.config import EXPERT_PROJECTIONS, ModelConfig
 from g4export.exporter.checkpoint import Checkpoint
 from g4export.exporter.models import Drafter, TextModel, model_vectors
 from g4export.exporter.modules import CacheAttention, Experts, Linear, gelu
@@ -24,6 +25,7 @@ from g4export.signature import CLUSTERS
 
 _PROBE_TEXT = "The old lighthouse stood on 3 rocks, and every night it guided ships home."
 _PROBE_TOKENS = 12
+# The logits that are kept: each position's best, and some spread evenly over the vocabulary.
 _BEST_COLUMNS, _SPREAD_COLUMNS = 16, 1024
 
 
@@ -34,6 +36,9 @@ class Weights:
     checkpoint: Checkpoint
     matrices: Mapping[str, Matrix]
     rounds_activations: bool = False  # to 8 bits, as the CPU kernels do
+
+    def rounding(self) -> Weights:
+        return replace(self, rounds_activations=True)
 
     def multiply(self, x: Tensor, name: str) -> Tensor:
         matrix = self.matrices[name]
@@ -72,54 +77,68 @@ def probe_tokens(checkpoint: Checkpoint, max_context: int) -> list[int]:
 
 def run_probe(token_ids: list[int], target: Weights, drafter: Weights | None = None) -> Probe:
     """Runs it twice: exactly, and with rounded activations, to see how much this model makes of rounding."""
-    layers, logits, draft_hidden = run_once(token_ids, target, drafter)
-    spread = np.linspace(0, logits.shape[1] - 1, _SPREAD_COLUMNS, dtype=int)
-    columns = np.union1d(np.argsort(-logits, kind="stable")[:, :_BEST_COLUMNS], spread)
-    exact = [*layers, logits[:, columns], draft_hidden]
-    rounded_drafter = drafter and replace(drafter, rounds_activations=True)
-    other_layers, other_logits, other_hidden = run_once(
-        token_ids, replace(target, rounds_activations=True), rounded_drafter
+    exact = run_once(token_ids, target, drafter)
+    rounded = run_once(token_ids, target.rounding(), drafter and drafter.rounding())
+    spread = np.linspace(0, exact.logits.shape[1] - 1, _SPREAD_COLUMNS, dtype=int)
+    columns = np.union1d(np.argsort(-exact.logits, kind="stable")[:, :_BEST_COLUMNS], spread)
+    pairs = [
+        *zip(rounded.layers, exact.layers, strict=True),
+        (rounded.logits[:, columns], exact.logits[:, columns]),
+    ]
+    if drafter:
+        pairs.append((rounded.draft_hidden, exact.draft_hidden))
+    routed = bool(target.checkpoint.config.experts)
+    noise = np.array([distance(actual, expected, routed) for actual, expected in pairs])
+    return Probe(
+        np.array(token_ids), exact.layers, columns, exact.logits[:, columns], exact.draft_hidden, noise
     )
-    rounded, routed = (
-        [*other_layers, other_logits[:, columns], other_hidden],
-        bool(target.checkpoint.config.experts),
-    )
-    noise = [distance(*pair, routed) for pair in zip(rounded, exact, strict=True) if pair[0].size]
-    return Probe(np.array(token_ids), layers, columns, logits[:, columns], draft_hidden, np.array(noise))
+
+
+class Outputs(NamedTuple):
+    layers: np.ndarray  # [layers, tokens, hidden]
+    logits: np.ndarray
+    draft_hidden: np.ndarray  # empty with no drafter
 
 
 @torch.no_grad()
-def run_once(token_ids: list[int], target: Weights, drafter: Weights | None = None) -> tuple[np.ndarray, ...]:
-    """The layers' outputs, the logits and the drafter's next hidden state."""
-    config, count = target.checkpoint.config, len(token_ids)
-    inputs = dict.fromkeys((signature.POSITIONS, signature.HORIZONS, signature.WANTED), torch.arange(count))
-    inputs |= target.embed(token_ids)
-    embeddings = inputs[signature.EMBEDDINGS]
+def run_once(token_ids: list[int], target: Weights, drafter: Weights | None = None) -> Outputs:
+    config = target.checkpoint.config
+    inputs = target.embed(token_ids)
+    for name in (signature.POSITIONS, signature.HORIZONS, signature.WANTED):
+        inputs[name] = torch.arange(len(token_ids))
     inputs |= {signature.cache(owner): torch.empty(0) for owner in config.cache_owners}
     with torch.device("meta"):
         model = TextModel(config)
     outputs = give_weights(model, target)(inputs)
-
-    draft_hidden = torch.empty(0)
-    if drafter:
-        with torch.device("meta"):
-            assistant = Drafter(drafter.checkpoint.config, config, torch.float32)
-        inputs = {
-            signature.cache(owner): outputs[signature.updated_cache(owner)] for owner in assistant.owners
-        }
-        inputs[signature.EMBEDDINGS], inputs[signature.HIDDEN] = (
-            embeddings[:1],
-            outputs[signature.HIDDEN][-1:],
-        )
-        inputs[signature.POSITIONS], inputs[signature.HORIZONS] = torch.tensor([[count], [count - 1]])
-        draft_hidden = give_weights(assistant, drafter)(inputs)[signature.NEXT_HIDDEN]
-
     layers = np.stack([outputs[signature.layer_output(layer)] for layer in range(len(config.layers))])
-    return layers, outputs[signature.LOGITS].numpy(), draft_hidden.numpy()
+    hidden = _draft(drafter, config, inputs[signature.EMBEDDINGS], outputs) if drafter else torch.empty(0)
+    return Outputs(layers, outputs[signature.LOGITS].numpy(), hidden.numpy())
+
+
+def _draft(drafter: Weights, target: ModelConfig, embeddings: Tensor, outputs: dict[str, Tensor]) -> Tensor:
+    """The drafter's next hidden state, when the first token follows the last."""
+    with torch.device("meta"):
+        model = Drafter(drafter.checkpoint.config, target, torch.float32)
+    inputs = {
+        signature.EMBEDDINGS: embeddings[:1],
+        signature.HIDDEN: outputs[signature.HIDDEN][-1:],
+        signature.POSITIONS: torch.tensor([len(embeddings)]),
+        signature.HORIZONS: torch.tensor([len(embeddings) - 1]),
+        **{signature.cache(owner): outputs[signature.updated_cache(owner)] for owner in model.owners},
+    }
+    return give_weights(model, drafter)(inputs)[signature.NEXT_HIDDEN]
 
 
 def give_weights(model: nn.Module, weights: Weights) -> nn.Module:
-    """Loads the small parameters, and replaces the modules that exist only to be traced."""
+    """Makes a text model or a drafter, built on the meta device, ready to run."""
+    values = model_vectors(weights.checkpoint)
+    if CLUSTERS in weights.matrices:
+        values[CLUSTERS] = weights.matrices[CLUSTERS].decode()
+    return make_runnable(model, weights, values)
+
+
+def make_runnable(model: nn.Module, weights: Weights, values: Mapping[str, np.ndarray]) -> nn.Module:
+    """Replaces the modules that exist only to be traced. The parameters that remain take `values`."""
     for name, module in list(model.named_modules()):
         if isinstance(module, Linear):
             model.set_submodule(name, _StreamedLinear(name, weights))
@@ -127,9 +146,6 @@ def give_weights(model: nn.Module, weights: Weights) -> nn.Module:
             model.set_submodule(name, _StreamedExperts(name, weights))
         elif isinstance(module, CacheAttention):
             model.set_submodule(name, _PlainAttention(module.op))
-    values = model_vectors(weights.checkpoint)
-    if CLUSTERS in weights.matrices:
-        values[CLUSTERS] = weights.matrices[CLUSTERS].decode()
     state = {
         name: torch.tensor(values[name.removesuffix(".weight")]).view(parameter.shape)
         for name, parameter in model.named_parameters()

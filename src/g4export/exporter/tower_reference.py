@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from functools import partial
-
 import numpy as np
 import torch
 
@@ -13,8 +10,7 @@ from g4export.bundle.patches import tower_inputs
 from g4export.bundle.probe import TowerProbe, distance
 from g4export.config import PLACE_TABLE
 from g4export.exporter.checkpoint import Tower
-from g4export.exporter.modules import Linear
-from g4export.exporter.reference import Weights
+from g4export.exporter.reference import Weights, make_runnable
 from g4export.exporter.tower import TowerModel, tower_vectors
 
 _TOKENS_DOWN, _TOKENS_ACROSS = 2, 3
@@ -27,9 +23,7 @@ def run_tower_probe(tower: Tower, weights: Weights) -> TowerProbe:
     # Waves, since a trained tower is less stable on noise.
     waves = np.sin(x * (channel + 2) / size + y * y / size**2) * np.cos(y * (5 - channel) / size)
     pixels = (128 + 120 * waves).astype(np.uint8)
-    exact, rounded = (
-        run_tower(tower, replace(weights, rounds_activations=flag), pixels) for flag in (False, True)
-    )
+    exact, rounded = run_tower(tower, weights, pixels), run_tower(tower, weights.rounding(), pixels)
     return TowerProbe(pixels, exact, np.array(distance(rounded, exact, routed=False)))
 
 
@@ -37,13 +31,7 @@ def run_tower_probe(tower: Tower, weights: Weights) -> TowerProbe:
 def run_tower(tower: Tower, weights: Weights, pixels: np.ndarray) -> np.ndarray:
     with torch.device("meta"):
         model = TowerModel(tower.config)
-    for name, module in model.named_modules():
-        if isinstance(module, Linear):
-            del module.weight
-            vars(module)["forward"] = partial(weights.multiply, name=name)
-    vectors = tower_vectors(tower)
-    state = {name: torch.tensor(vectors[name.removesuffix(".weight")]) for name in model.state_dict()}
-    model.load_state_dict(state, assign=True)
+    make_runnable(model, weights, tower_vectors(tower))
     inputs = tower_inputs(
         tower.config, pixels, lambda ids: weights.look_up(ids.tolist(), PLACE_TABLE).numpy()
     )

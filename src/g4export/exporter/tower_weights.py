@@ -34,9 +34,10 @@ def tower_matrices(tower: Tower) -> dict[str, Matrix]:
     config, matrices = tower.config, dict(tower.matrices)
     if extra := padded_width(config) - config.mlp_width:
         for name in matrices:
-            if ".mlp." in name:
-                down = ".down_proj" in name
-                matrices[name] = _padded(matrices[name], 0 if down else extra, extra if down else 0)
+            if ".mlp.down_proj" in name:
+                matrices[name] = _padded(matrices[name], columns=extra)
+            elif ".mlp." in name:
+                matrices[name] = _padded(matrices[name], rows=extra)
     return matrices
 
 
@@ -44,7 +45,7 @@ def padded_width(config: TowerConfig) -> int:
     return config.mlp_width + -config.mlp_width % COLUMN_STEP
 
 
-def _padded(matrix: Matrix, rows: int, columns: int) -> Matrix:
+def _padded(matrix: Matrix, rows: int = 0, columns: int = 0) -> Matrix:
     """Only floats can lack columns. In a quantized row, zero scales make every weight zero."""
     height = matrix.shape[0]
 

@@ -40,6 +40,7 @@ def trace(config: ModelConfig) -> onnx.ModelProto:
 
 @lru_cache(maxsize=16)
 def trace_drafter(config: ModelConfig, target: ModelConfig, half_table: bool) -> onnx.ModelProto:
+    """With `half_table`, a centroid head's clusters are float16."""
     with FakeTensorMode():
         model = Drafter(config, target, torch.float16 if half_table else torch.float32)
         inputs = _step_inputs(1, target.hidden_size) | {signature.HIDDEN: torch.empty(1, target.hidden_size)}
@@ -83,7 +84,7 @@ def _caches(config: ModelConfig, owners: Iterable[int]) -> dict[str, Tensor]:
 
 
 def _export(model: nn.Module, inputs: dict[str, Tensor], axes: dict[str, str]) -> onnx.ModelProto:
-    output_names: list[str] = []
+    output_names: list[str] = []  # the exporter drops the keys of the model's outputs
     hook = model.register_forward_hook(lambda _module, _inputs, outputs: output_names.extend(outputs))
     dimensions = {axis: torch.export.Dim(axis) for axis in set(axes.values())}
     shapes = {name: {0: dimensions[axes[name]]} if name in axes else None for name in inputs}

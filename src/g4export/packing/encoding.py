@@ -78,6 +78,7 @@ class Format:
         return self.block in BLOCK_SIZES and columns % max(self.block, COLUMN_STEP) == 0
 
     def row_bytes(self, columns: int) -> int:
+        """Its codes, and for each block a float16 scale and any float16 offset."""
         side_bytes = 2 * (1 + self.offsets) * (columns // self.block) if self.quantized else 0
         return columns * self.bits // 8 + side_bytes
 
@@ -119,9 +120,12 @@ class Rows:
 
     @classmethod
     def join(cls, parts: Sequence[Rows]) -> Rows:
-        fields = zip(*((part.codes, part.scales, part.offsets) for part in parts), strict=True)
-        codes, scales, offsets = (None if field[0] is None else np.concatenate(field) for field in fields)
-        return cls(parts[0].encoding, np.asarray(codes), scales, offsets)
+        def joined(arrays: list[np.ndarray | None]) -> np.ndarray | None:
+            present = [array for array in arrays if array is not None]
+            return np.concatenate(present) if present else None
+
+        scales, offsets = joined([part.scales for part in parts]), joined([part.offsets for part in parts])
+        return cls(parts[0].encoding, np.concatenate([part.codes for part in parts]), scales, offsets)
 
     def integers(self) -> np.ndarray:
         """Each weight's level, as int8."""

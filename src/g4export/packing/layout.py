@@ -59,7 +59,7 @@ class Layout:
         """The bytes of these rows' tiles. The last tile is filled up with zero bytes."""
         words = np.ascontiguousarray(rows.codes).view(np.uint32)
         if self.encoding.format.kind is Kind.INT4:
-            words = words[:, 0::2] | words[:, 1::2] << np.uint32(4)
+            words = words[:, 0::2] | (words[:, 1::2] << np.uint32(4))  # four low nibbles, then four high
         fields = [field for field in (rows.scales, rows.offsets, words) if field is not None]
         return np.concatenate([self._interleave(field) for field in fields], axis=2).reshape(-1)
 
@@ -73,23 +73,24 @@ class Layout:
             sides.append(self._separate(side.view(np.float16), keep))
         words = self._separate(records.view(np.uint32), keep)
         if format_.kind is Kind.INT4:
-            halves = (words & _LOW_NIBBLES, words >> np.uint32(4) & _LOW_NIBBLES)
+            halves = (words & _LOW_NIBBLES, (words >> np.uint32(4)) & _LOW_NIBBLES)
             words = np.stack(halves, axis=-1).reshape(len(words), -1)
         return Rows(self.encoding, words.view(format_.code_dtype), *sides)
 
     def _interleave(self, field: np.ndarray) -> np.ndarray:
+        """From [rows, items] to [tiles, records, bytes], with each item's rows side by side."""
         if missing := -len(field) % self.tile_rows:
             field = np.pad(field, ((0, missing), (0, 0)))
         tiles = field.reshape(-1, self.tile_rows, field.shape[1]).transpose(0, 2, 1)
         return np.ascontiguousarray(tiles).reshape(len(tiles), self._records, -1).view(np.uint8)
 
     def _separate(self, field: np.ndarray, keep: slice | np.ndarray) -> np.ndarray:
+        """The inverse of `_interleave`, for the rows `keep`."""
         by_row = field.reshape(*field.shape[:2], -1, self.tile_rows).transpose(0, 3, 1, 2)
         if isinstance(keep, slice):
             return np.ascontiguousarray(by_row.reshape(len(field) * self.tile_rows, -1)[keep])
-        return np.ascontiguousarray(by_row[keep // self.tile_rows, keep % self.tile_rows]).reshape(
-            len(keep), -1
-        )
+        tiles, rows = np.divmod(keep, self.tile_rows)
+        return np.ascontiguousarray(by_row[tiles, rows]).reshape(len(keep), -1)
 
 
 class PackedMatrix:

@@ -72,6 +72,6 @@ def _nearest_levels(columns: np.ndarray, inverse: np.ndarray, bits: int, out: np
 
 
 def reciprocal(values: np.ndarray) -> np.ndarray:
-    """0 where there is none."""
+    """1 / values as float32, and 0 where that would overflow."""
     values = values.astype(np.float32)
     return np.divide(1, values, out=np.zeros_like(values), where=np.abs(values) > 1e-30)

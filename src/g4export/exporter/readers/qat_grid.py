@@ -7,8 +7,10 @@ the usual peak / 8 is often the wrong step.
 from __future__ import annotations
 
 import logging
+import math
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -32,7 +34,7 @@ def recover_grid(checkpoint: Checkpoint, candidates: list[str]) -> Checkpoint:
     """Turns those of `candidates` that lie on the grid into INT4, if most of the model does."""
     matrices = checkpoint.matrices
     floats = [name for name in candidates if _may_hide_grid(matrices[name])]
-    probed = floats[:: -(-len(floats) // _PROBED_MATRICES) or 1]
+    probed = floats[:: max(1, math.ceil(len(floats) / _PROBED_MATRICES))]
     if 2 * sum(_lies_on_grid(matrices[name]) for name in probed) <= len(probed):
         return checkpoint
     recovered = {name: _as_int4(name, matrices[name]) for name in floats if _lies_on_grid(matrices[name])}
@@ -58,7 +60,7 @@ def _lies_on_grid(matrix: Matrix) -> bool:
     blocks = np.concatenate([matrix.read(row, row + count).decode() for row in (0, last // 2, last)])
     blocks = blocks.reshape(-1, _BLOCK)
     blocks = blocks[blocks.any(axis=1)]  # zeros lie on every grid
-    return len(blocks) > 0 and _fit(blocks)[2].mean() >= _ON_GRID
+    return len(blocks) > 0 and _fit(blocks).on_grid.mean() >= _ON_GRID
 
 
 def _as_int4(name: str, matrix: Matrix) -> Matrix:
@@ -72,15 +74,22 @@ def _as_int4(name: str, matrix: Matrix) -> Matrix:
         codes, steps, on_grid = (
             np.concatenate(part).reshape(stop - start, -1) for part in zip(*parts, strict=True)
         )
-        if on_grid.mean(axis=1).min() < 0.5:
+        if on_grid.mean(axis=1).min() < 0.5:  # most of some row
             warn_once()
         return Rows(INT4, codes, steps)
 
     return Matrix(matrix.shape, INT4, read)
 
 
-def _fit(blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+class _Fit(NamedTuple):
     """Each block's codes and step, and whether it lies on that grid."""
+
+    codes: np.ndarray
+    steps: np.ndarray
+    on_grid: np.ndarray
+
+
+def _fit(blocks: np.ndarray) -> _Fit:
     values = np.ascontiguousarray(blocks.T)  # a block a column, since numpy reduces short rows slowly
     low, high = values.min(axis=0), values.max(axis=0)
     peaks = np.where(high > -low, high, low)
@@ -96,7 +105,7 @@ def _fit(blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     levels = _nearest_levels(shares * peak_levels)
     on_grid = np.ones(len(peaks), bool)
     on_grid[pending] = False
-    return (levels + 8).astype(np.uint8).T, _steps(values, levels), on_grid
+    return _Fit((levels + 8).astype(np.uint8).T, _steps(values, levels), on_grid)
 
 
 def _nearest_levels(scaled: np.ndarray) -> np.ndarray:

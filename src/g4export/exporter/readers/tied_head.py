@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import numpy as np
-
 from g4export.exporter.checkpoint import Checkpoint
+from g4export.packing.encoding import Rows
 from g4export.packing.matrix import Matrix
 
 
@@ -19,13 +18,12 @@ def tie_equal_head(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _equal(first: Matrix, second: Matrix) -> bool:
-    def same_rows(span: tuple[int, int]) -> bool:
-        a, b = first.read(*span), second.read(*span)
-        pairs = ((a.codes, b.codes), (a.scales, b.scales), (a.offsets, b.offsets))
-        return all(x is None or y is None or _same_bits(x, y) for x, y in pairs)
+    if first is second:
+        return True
+    return first.encoding == second.encoding and all(
+        _bytes(first.read(*span)) == _bytes(second.read(*span)) for span in first.spans()
+    )
 
-    return first is second or (first.encoding == second.encoding and all(map(same_rows, first.spans())))
 
-
-def _same_bits(first: np.ndarray, second: np.ndarray) -> bool:
-    return np.array_equal(first.view(f"u{first.itemsize}"), second.view(f"u{second.itemsize}"))
+def _bytes(rows: Rows) -> list[bytes]:
+    return [array.tobytes() for array in (rows.codes, rows.scales, rows.offsets) if array is not None]
