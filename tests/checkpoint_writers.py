@@ -78,21 +78,22 @@ def write_safetensors(folder, model, nested=False, edit=None):
         tensors["model.vision_tower.encoder.layers.0.self_attn.q_proj.linear.weight"] = torch.ones(8, 8)
     if edit:
         edit(config, tensors)
+    return save_folder(folder, config, tensors)
+
+
+def save_folder(folder, config, tensors, prefix=""):
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file(tensors, folder / "model.safetensors")
+    (folder / f"{prefix}config.json").write_text(json.dumps(config))
+    save_file({key: t.contiguous() for key, t in tensors.items()}, folder / f"{prefix}model.safetensors")
     return folder
 
 
 def edit_folder(folder, edit, prefix=""):
     """Rewrites a saved model, or with the prefix "adapter_" an adapter, through `edit(config, tensors)`."""
-    config_path, weights_path = folder / f"{prefix}config.json", folder / f"{prefix}model.safetensors"
-    config = json.loads(config_path.read_text())
-    tensors = {key: tensor.clone() for key, tensor in load_file(weights_path).items()}
+    config = json.loads((folder / f"{prefix}config.json").read_text())
+    tensors = {key: t.clone() for key, t in load_file(folder / f"{prefix}model.safetensors").items()}
     edit(config, tensors)
-    config_path.write_text(json.dumps(config))
-    save_file(tensors, weights_path)
-    return folder
+    return save_folder(folder, config, tensors, prefix)
 
 
 def write_gguf(path, model, type_of=lambda name: Type.F32, edit=None, **writer_options):
@@ -101,7 +102,8 @@ def write_gguf(path, model, type_of=lambda name: Type.F32, edit=None, **writer_o
     `type_of(name)` picks each matrix's type. `edit(metadata, tensors)` changes both dicts before writing.
     """
     metadata, tensors, names = gguf_metadata(model.config), {}, {}
-    norm_shift = float(metadata["general.architecture"] == "gemma3")
+    gemma3 = metadata["general.architecture"] == "gemma3"
+    norm_shift = float(gemma3)  # the converter adds 1 to its norms
     for key, tensor in model.state_dict().items():
         if key.startswith("masked_embedding") or (
             key == "lm_head.weight" and model.config.tie_word_embeddings
@@ -109,7 +111,7 @@ def write_gguf(path, model, type_of=lambda name: Type.F32, edit=None, **writer_o
             continue
         names[key] = _gguf_name(key)
         tensors[names[key]] = tensor.float().numpy() + norm_shift * (tensor.ndim == 1)
-    if not norm_shift:
+    if not gemma3:
         tensors["rope_freqs.weight"] = rope_freqs(metadata["attention.key_length"])
     if edit:
         edit(metadata, tensors)
@@ -119,10 +121,7 @@ def write_gguf(path, model, type_of=lambda name: Type.F32, edit=None, **writer_o
         data = ggml_encode(values, type_)
         writer.add_tensor(name, data, raw_dtype=type_)
         decoded[name] = torch.tensor(gguf.dequantize(data, type_) - norm_shift * (values.ndim == 1))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish_gguf(writer)
     return {key: decoded[name] for key, name in names.items() if name in decoded}
 
 
@@ -140,6 +139,13 @@ def new_gguf_writer(path, metadata, **options):
             prefixed = key.startswith(("general.", "tokenizer.", architecture))
             adders.get(type(value), writer.add_array)(key if prefixed else f"{architecture}.{key}", value)
     return writer
+
+
+def finish_gguf(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def rope_freqs(head_dim):
@@ -194,10 +200,8 @@ def gguf_metadata(config):
         metadata["expert_feed_forward_length"] = text.moe_intermediate_size
     if config.model_type.endswith("assistant"):
         metadata["general.architecture"] = "gemma4-assistant"
-        metadata["embedding_length_out"], metadata["nextn_predict_layers"] = (
-            config.backbone_hidden_size,
-            count,
-        )
+        metadata["embedding_length_out"] = config.backbone_hidden_size
+        metadata["nextn_predict_layers"] = count
     return metadata
 
 

@@ -4,13 +4,11 @@ Each writer returns the model's state dict as the checkpoint holds it. A test sk
 """
 
 import copy
-import json
 
 import pytest
 import torch
 from checkpoint_checks import by_expert
-from checkpoint_writers import google_config, write_safetensors
-from safetensors.torch import save_file
+from checkpoint_writers import google_config, save_folder, write_safetensors
 
 
 def fuse_experts(state, model):
@@ -47,12 +45,6 @@ def _as_linears(model):
     return root, linears, state
 
 
-def _save(folder, config, tensors):
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, folder / "model.safetensors")
-
-
 def write_compressed_tensors(folder, model, schemes):
     """`schemes` maps a target to the name of a preset, or to the arguments for its weights."""
     library = pytest.importorskip("compressed_tensors")
@@ -72,7 +64,7 @@ def write_compressed_tensors(folder, model, schemes):
         _calibrate(linear)
     compressor = library.ModelCompressor.from_pretrained_model(root)
     compressor.compress_model(root)
-    _save(folder, google_config(model.config), rest | root.state_dict())
+    save_folder(folder, google_config(model.config), rest | root.state_dict())
     compressor.update_config(folder)
     return fuse_experts(
         rest | {f"{name}.weight": _decompress(linear) for name, linear in linears.items()}, model
@@ -134,7 +126,7 @@ def write_modelopt(folder, model):
         }
         decoded[f"{name}.weight"] = packed.dequantize(scale=scale, double_scale=scale_2, block_sizes={-1: 16})
     settings = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
-    _save(folder, google_config(model.config) | {"quantization_config": settings}, stored)
+    save_folder(folder, google_config(model.config) | {"quantization_config": settings}, stored)
     return fuse_experts(decoded, model)
 
 

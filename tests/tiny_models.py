@@ -8,7 +8,6 @@ from functools import cache
 import numpy as np
 import torch
 import transformers
-from closeness import relative_error as relative_error
 
 VOCABULARY = 200  # not a whole number of 16-row tiles
 WINDOW = 8

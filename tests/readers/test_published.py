@@ -58,12 +58,9 @@ def test_every_text_tensor_is_accounted_for(table_name, published, tmp_path):
     text = {
         name: shape for name, (_, shape) in table.items() if "assistant" in table_name or "language" in name
     }
-    unused = [
-        text.pop(f"model.language_model.layers.{layer}.self_attn.{name}.weight")
-        for layer in (range(15, 35) if table_name == "E2B-it.computed.tsv" else ())
-        for name in ("k_proj", "v_proj", "k_norm")
-    ]
-    assert len(unused) in (0, 60)
+    for layer in range(15, 35) if table_name == "E2B-it.computed.tsv" else ():  # these share a cache
+        for name in ("k_proj", "v_proj", "k_norm"):
+            del text[f"model.language_model.layers.{layer}.self_attn.{name}.weight"]
     read = [*checkpoint.matrices.values(), *checkpoint.vectors.values()]
     assert sum(math.prod(tensor.shape) for tensor in read) == sum(map(math.prod, text.values()))
 

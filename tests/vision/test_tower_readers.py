@@ -9,7 +9,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 import torch
-from checkpoint_writers import edit_folder, new_gguf_writer, write_gguf
+from checkpoint_writers import edit_folder, finish_gguf, new_gguf_writer, write_gguf
 from closeness import relative_error
 from gguf import GGMLQuantizationType as Type
 from quantized_writers import write_lora
@@ -73,10 +73,7 @@ def write_mmproj(path, model, quantized=False, **metadata):
             values, type_ = gguf.quantize(values, Type.Q8_0), Type.Q8_0
             tensor.copy_(torch.tensor(gguf.dequantize(values, type_)))
         writer.add_tensor(name, np.ascontiguousarray(values), raw_dtype=type_)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish_gguf(writer)
 
 
 def assert_sees_as(checkpoint, model):

@@ -1,15 +1,12 @@
 """Tiny transformers models with each kind of tower, their checkpoints, and their answers about images."""
 
-import atexit
-import shutil
-import tempfile
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import tokenizers
 import torch
 import transformers
+from bundles import new_folder
 from PIL import Image
 from tiny_models import VOCABULARY, randomize, tiny_config
 
@@ -39,12 +36,6 @@ TEMPLATE = (
     "{% for p in m.content %}{{ p.text if p.type == 'text' else '<|image|>' * (m.role == 'user') }}"
     "{% endfor %}{% endif %}<turn|>{% endfor %}<|turn>"
 )
-
-
-def new_folder():
-    folder = Path(tempfile.mkdtemp(prefix="g4export-test-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
 
 
 def new_model(family):
@@ -94,6 +85,7 @@ def checkpoint_of(family):
 
 
 def bundle_of(family, target="cpu", quant="none", **options):
+    """Fills in the defaults, so that a call that spells them out finds the same bundle."""
     return _bundle(family, target, quant, **options)
 
 
@@ -151,14 +143,11 @@ def reference_logits(model, *parts, two_way=True):
     if plain:  # its forward pass alone would open the full layers too, against the model's own masks
         embeddings = torch.empty(1, ids.shape[1], 1)
         masks = model.create_masks_for_generate(model.config, embeddings, None, None, None, kinds)
-    return (
-        model(
-            input_ids=ids,
-            pixel_values=inputs.pixel_values,
-            image_position_ids=inputs.image_position_ids,
-            mm_token_type_ids=kinds,
-            attention_mask=masks,
-        )
-        .logits[0]
-        .numpy()
+    outputs = model(
+        input_ids=ids,
+        pixel_values=inputs.pixel_values,
+        image_position_ids=inputs.image_position_ids,
+        mm_token_type_ids=kinds,
+        attention_mask=masks,
     )
+    return outputs.logits[0].numpy()
