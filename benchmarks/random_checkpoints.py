@@ -9,6 +9,7 @@ import re
 import struct
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 import gguf
@@ -41,10 +42,17 @@ def stored_shapes(config):
 
 
 def random_vector(rng, name, size):
-    # With keys of unit size, attention would be all but one-hot.
-    return (rng.uniform(0.6, 1.0, size) * (2 * size**-0.5 if name.endswith("k_norm") else 1)).astype(
-        np.float32
-    )
+    values = rng.uniform(0.6, 1.0, size)
+    if name.endswith("k_norm"):  # with keys of unit size, attention would be all but one-hot
+        values *= 2 * size**-0.5
+    return values.astype(np.float32)
+
+
+class _Blocks(NamedTuple):
+    """A matrix that is too large to hold, and is written from the pool."""
+
+    type: Type
+    shape: tuple[int, ...]
 
 
 @cache
@@ -55,11 +63,9 @@ def _pool(type_):
         blocks[:, -2:].view(np.float16)[:] = _SPREAD / 1400
         return blocks
     values = rng.standard_normal((_POOL_BLOCKS, 32), np.float32) * _SPREAD
-    return (
-        values.astype(ml_dtypes.bfloat16).view(np.uint8)
-        if type_ == Type.BF16
-        else gguf.quantize(values, type_)
-    )
+    if type_ == Type.BF16:
+        return values.astype(ml_dtypes.bfloat16).view(np.uint8)
+    return gguf.quantize(values, type_)
 
 
 def _write_random(file, rng, type_, shape):
@@ -71,16 +77,19 @@ def _write_random(file, rng, type_, shape):
         remaining, start = remaining - len(blocks), 0
 
 
+def _safetensors_name(name):
+    prefix = "" if name.startswith(("masked_embedding", "pre_projection", "post_projection")) else "model."
+    suffix = "" if re.search(r"experts\.|scalar$|scale$|ordering$", name) else ".weight"
+    return prefix + name + suffix
+
+
 def write_safetensors(folder, fields):
     config, rng = parse_config(fields, "the published sizes"), np.random.default_rng(1)
-    shapes, header, offset = stored_shapes(config), {}, 0
+    shapes, header, end = stored_shapes(config), {}, 0
     for name, shape in shapes.items():
-        ordering = name.endswith("token_ordering")
-        bare = ordering or re.search(r"experts\.|scalar$|scale$", name)
-        outer = name.startswith(("masked_embedding", "pre_projection", "post_projection"))
-        end = offset + math.prod(shape) * (8 if ordering else 2)
-        entry = {"dtype": "I64" if ordering else "BF16", "shape": shape, "data_offsets": [offset, end]}
-        header[("" if outer else "model.") + name + ("" if bare else ".weight")], offset = entry, end
+        dtype, size = ("I64", 8) if name.endswith("token_ordering") else ("BF16", 2)
+        start, end = end, end + math.prod(shape) * size
+        header[_safetensors_name(name)] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     folder.mkdir(parents=True, exist_ok=True)
@@ -114,13 +123,13 @@ def write_gguf(path, fields, embedding=Type.Q4_0):
         elif name.endswith("router.proj"):
             tensors[key] = rng.standard_normal(shape, np.float32) * np.float32(_SPREAD * 50)
         else:
-            tensors[key] = (embedding if name == "embed_tokens" else Type.Q4_0, shape)
+            tensors[key] = _Blocks(embedding if name == "embed_tokens" else Type.Q4_0, shape)
     for key, tensor in tensors.items():
         if isinstance(tensor, np.ndarray):
             writer.add_tensor_info(key, tensor.shape, tensor.dtype, tensor.nbytes)
         else:
-            byte_shape = gguf.quant_shape_to_byte_shape(tensor[1], tensor[0])
-            writer.add_tensor_info(key, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), tensor[0])
+            byte_shape = gguf.quant_shape_to_byte_shape(tensor.shape, tensor.type)
+            writer.add_tensor_info(key, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), tensor.type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
@@ -131,7 +140,7 @@ def write_gguf(path, fields, embedding=Type.Q4_0):
             if isinstance(tensor, np.ndarray):
                 file.write(tensor.tobytes())
             else:
-                _write_random(file, rng, *tensor)
+                _write_random(file, rng, tensor.type, tensor.shape)
         file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
 
 
@@ -173,6 +182,10 @@ def _gguf_writer(path, config):
 @click.option("--assistant", is_flag=True, help="Write the size's assistant, as safetensors.")
 @click.option("--q6-embedding", is_flag=True, help="Keep the embedding at Q6_K, as Google's QAT files do.")
 def main(size, out, layers, assistant, q6_embedding):
+    if assistant and (size == "26b" or out.suffix == ".gguf"):
+        raise click.UsageError("--assistant is for e2b and e4b, and writes a folder.")
+    if q6_embedding and out.suffix != ".gguf":
+        raise click.UsageError("--q6-embedding is for a GGUF.")
     fields = assistant_config(size) if assistant else model_config(size, layers)
     if out.suffix == ".gguf":
         write_gguf(out, fields, Type.Q6_K if q6_embedding else Type.Q4_0)
