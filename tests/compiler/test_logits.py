@@ -96,16 +96,8 @@ def test_without_compiled_kernels_a_build_uses_stock_operators_and_says_so(tmp_p
     with g4export.load(tiny_bundle("26b", quant="int8"), threads=1) as model:
         expected = model.logits(TOKENS)
     monkeypatch.setattr(cpu, "library_path", lambda: None)
-    arguments = [
-        "build",
-        str(tiny_checkpoint("26b")),
-        "-o",
-        str(tmp_path),
-        "--quant",
-        "int8",
-        "--target",
-        "cpu",
-    ]
+    source = str(tiny_checkpoint("26b"))
+    arguments = ["build", source, "-o", str(tmp_path), "--quant", "int8", "--target", "cpu"]
     assert "stock operators" in CliRunner().invoke(main, arguments).stdout
     with g4export.load(tmp_path, threads=1) as model:
         assert np.median(np.abs(model.logits(TOKENS) - expected)) < 0.02 * expected.std()

@@ -1,5 +1,7 @@
 """Each pass alone, on graphs of a few nodes: what it makes, and that the numbers stay the same."""
 
+import re
+
 import numpy as np
 import pytest
 from closeness import relative_error
@@ -27,9 +29,7 @@ GELU = 'Gelu<approximate="tanh">'
 def formed(body, outputs="y"):
     """`body` may use x, the matrices A to C by `A(x)`, the vector w and the scalar s."""
     for name in MATRICES:
-        body = body.replace(f"{name}(x)", f"Gemm<transB=1>(x, {name})").replace(
-            f"{name}(n)", f"Gemm<transB=1>(n, {name})"
-        )
+        body = re.sub(rf"\b{name}\((\w+)\)", rf"Gemm<transB=1>(\1, {name})", body)
     inputs = "float[N,32] x, float[32,32] A, float[32,32] B, float[32,32] C, float[32] w, float[1] s"
     declared = ", ".join(f"float[N,32] {name}" for name in outputs)
     program = parse_program(f"g ({inputs}) => ({declared}) {{ {body} }}", MATRICES)
@@ -87,6 +87,12 @@ def test_a_product_stays_apart_if_its_factor_is_needed_or_its_gelu_is_another(ac
 )
 def test_neighbours_fuse_into_one_node(body):
     assert node_types(checked(formed(body), fuse_neighbours)) == ["QuantLinear"]
+
+
+def test_a_norm_after_a_residual_stays_apart_however_often_the_pass_runs():
+    program = formed(f"a = A(x) b = Add(a, x) y = {NORM}(b, w)")
+    for _ in range(2):
+        assert node_types(checked(program, fuse_neighbours)) == ["QuantLinear", "RMSNormalization"]
 
 
 def test_a_tensor_that_is_needed_is_not_fused_away():

@@ -1,5 +1,7 @@
 """The ops' standard-ONNX definitions against their NumPy ones, and the invariants' check."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
@@ -15,7 +17,7 @@ from g4export.compiler.graphs import save
 from g4export.config import EXPERT_PROJECTIONS
 from g4export.graph_passes.check import InvariantError, check
 from g4export.graph_passes.lower_standard import lower_standard
-from g4export.graph_passes.program import Program
+from g4export.graph_passes.program import Program, operands_of
 from g4export.packing.encoding import FLOAT32, INT4, Encoding, Format, Kind, Rows
 from g4export.packing.matrix import Matrix
 from g4export.plugins.definitions import products
@@ -154,3 +156,13 @@ def test_a_codebook_that_a_target_widens_is_reported(rng):
 def test_the_check_refuses(graph, message):
     with pytest.raises(InvariantError, match=message):
         check(parse_program(graph, {}))
+
+
+def test_the_check_refuses_a_reader_that_could_run_before_the_write(rng):
+    op, operands = attention_case(rng, [0], 4, 2, 32, 16, np.float32)
+    program = one_node(op, operands)
+    tensors, y = operands_of(program.graph.nodes[0]), gs.Variable("read", np.float32)
+    program.put(replace(op, owner=False), tensors, [y])
+    program.stored = {tensor.name for tensor in program.graph.inputs}
+    with pytest.raises(InvariantError, match="cache is read beside its owner's write"):
+        check(program)

@@ -64,7 +64,7 @@ def model_part(checkpoint: Checkpoint, options: Options, pinned: Recipe) -> Part
 
 def drafter_part(assistant: Checkpoint, model: ModelConfig, options: Options, pinned: Recipe) -> Part:
     formats = make_recipe(assistant, options.quant, options.target.gpu, pinned)
-    matrices = {name: matrix for name, matrix in model_matrices(assistant).items() if name in formats}
+    matrices = model_matrices(assistant)
     recipe = {name: formats[name] for name in matrices}
     half_table = recipe.get(signature.CLUSTERS) == FLOAT16.format
     traced = trace_drafter(assistant.config, model, half_table)

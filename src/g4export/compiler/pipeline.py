@@ -11,7 +11,7 @@ from pathlib import Path
 
 from g4export.bundle import reader, staging
 from g4export.bundle.manifest import FileRecord, Manifest, Source
-from g4export.bundle.tokenizer import compact_tokenizer
+from g4export.bundle.tokenizer_index import TokenizerIndex
 from g4export.bundle.weights import ALIGNMENT, WeightFile, WeightPlan
 from g4export.compiler import graphs
 from g4export.compiler.options import Options
@@ -117,12 +117,14 @@ def _write_texts(stage: Path, checkpoint: Checkpoint, parts: list[Part], plan: W
         reader.WEIGHT_INDEX: json.dumps({name: astuple(extent) for name, extent in plan.index.items()}),
         reader.RECIPE: json.dumps(recipe, indent=1),
         reader.CALIBRATION: checkpoint.calibration,
-        reader.TOKENIZER: checkpoint.tokenizer and compact_tokenizer(checkpoint.tokenizer),
+        reader.TOKENIZER: checkpoint.tokenizer,
         reader.CHAT_TEMPLATE: checkpoint.chat_template,
     }
     for name, text in texts.items():
         if text is not None:
             (stage / name).write_bytes(text.encode())
+    if checkpoint.tokenizer and (index := TokenizerIndex.of(checkpoint.tokenizer)):
+        index.write(stage / reader.TOKENIZER_INDEX)
 
 
 def _growth_notes(parts: list[Part], plan: WeightPlan, quant: str) -> list[str]:

@@ -40,5 +40,6 @@ def _check_cache_order(program: Program) -> None:
     nodes = [(operands_of(node)["cache"].name, op) for node, op in program.custom_nodes(SharedKVAttention)]
     written = [cache for cache, op in nodes if op.owner]
     for cache, op in nodes:
-        if written.count(cache) > op.owner:
+        other_writers = written.count(cache) - (1 if op.owner else 0)
+        if other_writers:
             raise InvariantError(f"{cache} is read beside its owner's write, not after it")

@@ -28,9 +28,12 @@ _RUNTIMES: dict[str, dict[str, tuple[int, frozenset[str]]]] = {
 
 def check_operators(program: Program, target: str) -> None:
     used, problems = {node.op for node in program.graph.nodes}, []
-    for runtime, (opset, operators) in _RUNTIMES.get(target, {}).items():
-        lacking = [f"opset {program.graph.opset}"] * (program.graph.opset > opset) + sorted(used - operators)
-        problems += [f"{runtime} lacks {', '.join(lacking)}"] * bool(lacking)
+    for runtime, (newest_opset, operators) in _RUNTIMES.get(target, {}).items():
+        lacking = sorted(used - operators)
+        if program.graph.opset > newest_opset:
+            lacking.insert(0, f"opset {program.graph.opset}")
+        if lacking:
+            problems.append(f"{runtime} lacks {', '.join(lacking)}")
     if problems:
         raise InvariantError("; ".join(problems))
     if target == "tensorrt":

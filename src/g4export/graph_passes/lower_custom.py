@@ -18,8 +18,8 @@ def lower_custom(program: Program, plan: WeightPlan) -> None:
     for node, op in program.custom_nodes(QuantLinear, QuantMoE):
         operands = operands_of(node)
         if isinstance(op, QuantLinear):
-            for index in range(len(op.rows)):
-                matrix = operands[f"matrix{index}"]
+            for operand in op.matrix_operands:
+                matrix = operands[operand]
                 _declare_packed(program, matrix, place(matrix.name))
         else:
             bank, table = operands["bank"], operands["table"]

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-import onnx
 import onnx_graphsurgeon as gs
+from onnx import TensorProto, helper
 
 from g4export.bundle.weights import Piece, WeightPlan
 from g4export.graph_passes.program import Program, operands_of
@@ -21,13 +21,9 @@ def lower_standard(program: Program, plan: WeightPlan, nbits: bool, half: bool) 
     """`nbits` uses ONNX Runtime's MatMulNBits in place of DequantizeLinear; `half` multiplies in fp16."""
 
     def store(name: str, dtype: int, shape: Sequence[int], pieces: Iterable[Piece]) -> gs.Variable:
-        bits = (
-            4 if dtype == onnx.TensorProto.INT4 else 8 * onnx.helper.tensor_dtype_to_np_dtype(dtype).itemsize
-        )
         tensor = gs.Variable(program.prefix + name, dtype, list(shape))
-        plan.add(
-            tensor.name, math.prod(shape) * bits // 8, pieces, onnx.TensorProto.DataType.Name(dtype).lower()
-        )
+        bits = 4 if dtype == TensorProto.INT4 else 8 * helper.tensor_dtype_to_np_dtype(dtype).itemsize
+        plan.add(tensor.name, math.prod(shape) * bits // 8, pieces, TensorProto.DataType.Name(dtype).lower())
         program.graph.inputs.append(tensor)
         program.stored.add(tensor.name)
         return tensor
@@ -37,7 +33,7 @@ def lower_standard(program: Program, plan: WeightPlan, nbits: bool, half: bool) 
     for node, op in program.custom_nodes(QuantLinear, QuantMoE, SharedKVAttention):
         operands, outputs = operands_of(node), list(node.outputs)
         if isinstance(op, QuantLinear):
-            names = [operands[f"matrix{index}"].name for index in range(len(op.rows))]
+            names = [operands[operand].name for operand in op.matrix_operands]
             results = linear.define(products, op, operands, {name: program.matrices[name] for name in names})
         elif isinstance(op, QuantMoE):
             bank = [program.matrices[name] for name in program.banks[operands["bank"].name]]

@@ -16,7 +16,7 @@ _MOST_MATRICES = 3
 def merge_projections(program: Program) -> None:
     readers: dict[str, list[tuple[gs.Node, QuantLinear]]] = defaultdict(list)
     for node, op in program.custom_nodes(QuantLinear):
-        if op == QuantLinear(columns=op.columns, rows=op.rows[:1], formats=op.formats):
+        if _is_plain_product(op):
             readers[node.inputs[0].name].append((node, op))
     for group in readers.values():
         if 1 < len(group) <= _MOST_MATRICES:
@@ -24,7 +24,13 @@ def merge_projections(program: Program) -> None:
     program.tidy()
 
 
+def _is_plain_product(op: QuantLinear) -> bool:
+    """One matrix, with nothing fused."""
+    return op == QuantLinear(columns=op.columns, rows=op.rows[:1], formats=op.formats)
+
+
 def _merge(program: Program, group: list[tuple[gs.Node, QuantLinear]]) -> None:
+    # A gate goes first.
     group.sort(key=lambda member: program.only_consumer(member[0].outputs[0], "Gelu") is None)
     nodes, ops = zip(*group, strict=True)
     op = replace(ops[0], rows=tuple(op.rows[0] for op in ops), formats=tuple(op.formats[0] for op in ops))
@@ -33,7 +39,7 @@ def _merge(program: Program, group: list[tuple[gs.Node, QuantLinear]]) -> None:
         factor, result = product
         if factor is outputs[1] and program.only_consumer(factor, "Mul"):
             op, outputs = replace(op, activation=Activation.GATED), [result]
-    matrices = {f"matrix{index}": node.inputs[1] for index, node in enumerate(nodes)}
+    matrices = {operand: node.inputs[1] for operand, node in zip(op.matrix_operands, nodes, strict=True)}
     program.put(op, {"x": nodes[0].inputs[0], **matrices}, outputs)
 
 

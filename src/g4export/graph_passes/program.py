@@ -11,7 +11,7 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from g4export.packing.matrix import Matrix
-from g4export.plugins.ops import DOMAIN, Op, QuantLinear, QuantMoE, parse
+from g4export.plugins.ops import DOMAIN, DOMAIN_VERSION, Op, QuantLinear, QuantMoE, parse
 
 IR_VERSION = 10  # the newest that Python 3.10's ONNX Runtime reads
 OpType = TypeVar("OpType", bound=Op)
@@ -48,7 +48,7 @@ class Program:
         needed = any(tensor is output for output in self.graph.outputs)
         return readers[0] if len(readers) == 1 and readers[0].op == op_type and not needed else None
 
-    def put(self, op: Op, operands: Mapping[str, gs.Tensor], outputs: Sequence[gs.Tensor]) -> gs.Node:
+    def put(self, op: Op, operands: Mapping[str, gs.Tensor], outputs: Sequence[gs.Tensor]) -> None:
         """Adds a custom node that takes over `outputs`. What made them before goes with the next `tidy`."""
         outputs = list(outputs)
         for output in outputs:
@@ -57,9 +57,9 @@ class Program:
         inputs = [operands[operand] for operand in op.operands]
         node = gs.Node(name, f"{name}:{outputs[0].name}", op.attributes(), inputs, outputs, DOMAIN)
         self.graph.nodes.append(node)
-        return node
 
     def tidy(self) -> None:
+        """Drops what nothing reads, and puts the nodes back in order."""
         self.graph.cleanup(remove_unused_graph_inputs=True)
         # The library's own sort recurses, and a lowered model is deeper than Python's stack.
         nodes = {id(node): node for node in self.graph.nodes}
@@ -73,9 +73,9 @@ class Program:
         model = gs.export_onnx(self.graph, ir_version=IR_VERSION)
         model.producer_name, model.producer_version = "g4export", ""
         domains = {"", *(node.domain for node in model.graph.node)}
-        versions = {"": self.graph.opset}
+        versions = {"": self.graph.opset, DOMAIN: DOMAIN_VERSION, "com.microsoft": 1}
         del model.opset_import[:]
-        model.opset_import.extend(onnx.helper.make_opsetid(d, versions.get(d, 1)) for d in sorted(domains))
+        model.opset_import.extend(onnx.helper.make_opsetid(d, versions[d]) for d in sorted(domains))
         return model
 
 

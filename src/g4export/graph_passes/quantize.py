@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from g4export.graph_passes.program import Program
+from g4export.graph_passes.program import Program, operands_of
 from g4export.packing.encoding import Format
 from g4export.packing.rounding import convert
 from g4export.plugins.ops import QuantMoE
@@ -14,8 +14,9 @@ from g4export.plugins.ops import QuantMoE
 def quantize(program: Program, recipe: Mapping[str, Format]) -> None:
     program.matrices = {name: convert(matrix, recipe[name]) for name, matrix in program.matrices.items()}
     for node, op in program.products():
+        operands = operands_of(node)
         if isinstance(op, QuantMoE):
-            words = sorted({recipe[name].word for name in program.banks[node.inputs[3].name]})
+            words = sorted({recipe[name].word for name in program.banks[operands["bank"].name]})
         else:
-            words = [recipe[matrix.name].word for matrix in node.inputs[1 : 1 + len(op.rows)]]
+            words = [recipe[operands[operand].name].word for operand in op.matrix_operands]
         node.attrs.update(replace(op, formats=tuple(words)).attributes())

@@ -72,10 +72,13 @@ class QuantLinear(_NormedOp):
     softcap: float = 0.0
 
     @property
+    def matrix_operands(self) -> list[str]:
+        return [f"matrix{index}" for index in range(len(self.rows))]
+
+    @property
     def operands(self) -> list[str]:
-        matrices = [f"matrix{index}" for index in range(len(self.rows))]
         factor = ["factor"] if self.activation == Activation.GELU_TIMES else []
-        return ["x", *matrices, *factor, *self._fused_operands()]
+        return ["x", *self.matrix_operands, *factor, *self._fused_operands()]
 
     @property
     def output_widths(self) -> tuple[int, ...]:

@@ -10,12 +10,14 @@ import onnx_graphsurgeon as gs
 
 Tensor: TypeAlias = gs.Tensor
 Operand: TypeAlias = gs.Tensor | np.ndarray | np.generic | float | list[int]
+_LITERAL_TYPES: dict[type, type] = {float: np.float32, list: np.int64}
 
 
 class Builder:
-    """A node or a constant that is asked for twice is made once, so layers share their masks and angles.
+    """Callers name it `node`: `node("Mul", x, 0.5)` adds a node to the graph and returns its output.
 
-    A Python float becomes a float32 constant, and a list an int64 one.
+    A Python float becomes a float32 constant, and a list an int64 one. A node or a constant that is asked
+    for twice is made once, so layers share their masks and angles.
     """
 
     def __init__(self, graph: gs.Graph, compute: np.dtype, prefix: str = "") -> None:
@@ -74,7 +76,7 @@ class Builder:
     def _tensor(self, operand: Operand) -> Tensor:
         if isinstance(operand, gs.Tensor):
             return operand
-        values = np.array(operand, {float: np.float32, list: np.int64}.get(type(operand)))
+        values = np.array(operand, _LITERAL_TYPES.get(type(operand)))
         key = (values.dtype, values.shape, values.tobytes())
         if key not in self._made:
             self._made[key] = gs.Constant(f"{self._prefix}constant.{len(self._made)}", values)

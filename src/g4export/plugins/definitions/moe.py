@@ -64,7 +64,10 @@ def _gather(products: Products, name: str, stack: Sequence[Matrix], slots: Tenso
     format_ = encoding.format
 
     def stored(suffix: str, dtype: int, shape: Sequence[int], extract: Callable[..., np.ndarray]) -> Tensor:
-        pieces = [partial(lambda matrix: extract(matrix.read(0, rows)), matrix) for matrix in stack]
+        def piece(matrix: Matrix) -> np.ndarray:
+            return extract(matrix.read(0, rows))
+
+        pieces = [partial(piece, matrix) for matrix in stack]
         return products.store(name + suffix, dtype, (len(stack), *shape), pieces)
 
     def floats(
@@ -76,14 +79,14 @@ def _gather(products: Products, name: str, stack: Sequence[Matrix], slots: Tenso
     if not format_.quantized:
         return floats("", np.dtype(format_.code_dtype), (rows, columns), lambda r: r.codes)
     sides = (rows, columns // format_.block, 1)
-    blocks = [0, 0, *sides[:2], format_.block]
+    blocks = [0, 0, *sides[:2], format_.block]  # to Reshape, 0 keeps an axis as it is
     if products.dequantize_only:
         if format_.bits == 4:
             levels = stored("", TensorProto.INT4, (rows, columns), lambda r: int4_bytes(r.codes))
         else:
             levels = stored("", TensorProto.INT8, (rows, columns), Rows.integers)
         scales = stored(".scales", TensorProto.FLOAT16, sides[:2], lambda r: r.scales)
-        # The builder moves the Gather ahead, so here too only the chosen experts are expanded.
+        # TensorRT-RTX's builder moves the Gather ahead, so here too only the chosen experts are expanded.
         weights = node(
             "Gather", node("DequantizeLinear", levels, scales, axis=2, block_size=format_.block), slots
         )
@@ -91,18 +94,15 @@ def _gather(products: Products, name: str, stack: Sequence[Matrix], slots: Tenso
             return weights
         weights = node("Reshape", weights, blocks)
     else:
-        codes = node(
-            "Gather", stored("", TensorProto.INT8, (rows, columns * format_.bits // 8), signed_bytes), slots
-        )
-        levels = (
-            pair_levels(node, codes, encoding, node.compute)
-            if format_.bits == 4
-            else node.cast(codes, node.compute)
-        )
+        packed = stored("", TensorProto.INT8, (rows, columns * format_.bits // 8), signed_bytes)
+        codes = node("Gather", packed, slots)
+        if format_.bits == 4:
+            levels = pair_levels(node, codes, encoding, node.compute)
+        else:
+            levels = node.cast(codes, node.compute)
         scales = floats(".scales", np.dtype(np.float16), sides, lambda r: r.scales)
         weights = node("Mul", node("Reshape", levels, blocks), scales)
     if format_.offsets:
-        weights = node(
-            "Add", weights, floats(".offsets", products.offset_dtype(format_), sides, lambda r: r.offsets)
-        )
+        offsets = floats(".offsets", products.offset_dtype(format_), sides, lambda r: r.offsets)
+        weights = node("Add", weights, offsets)
     return node("Reshape", weights, [0, 0, rows, columns])
