@@ -21,22 +21,16 @@ from g4export.bundle.reader import WEIGHTS, Bundle
 @click.option("--drafter", help="The assistant that the bundle was built with.")
 def main(source, folder, drafter):
     manifest = Bundle(folder).manifest
-    flags = [
-        "--quant",
-        manifest.quant,
-        "--max-context",
-        manifest.max_context,
-        "--prefill-chunk",
-        manifest.prefill_chunk,
-    ]
-    command = [sys.executable, "-m", "g4export", "plan", source, "--json", *map(str, flags)]
-    plan = json.loads(subprocess.check_output(command + ["--drafter", drafter] * bool(drafter)))
+    command = [sys.executable, "-m", "g4export", "plan", source, "--json", f"--quant={manifest.quant}"]
+    command += [f"--max-context={manifest.max_context}", f"--prefill-chunk={manifest.prefill_chunk}"]
+    if drafter:
+        command += ["--drafter", drafter]
+    plan = json.loads(subprocess.check_output(command))
     with g4export.load(folder) as model:
         prompt = random.Random(0).choices(range(manifest.model.vocab_size), k=manifest.max_context - 16)
         model.generate(prompt, max_tokens=16, temperature=0)
-        if (
-            manifest.model.experts
-        ):  # an expert is resident once it is used, and one prompt does not use them all
+        # An expert is resident once it is used, and one prompt does not use them all.
+        if manifest.model.experts:
             print(f"memory with only this prompt's experts: {memory_bytes('VmHWM'):,}")
             for layer in range(len(manifest.model.layers)):
                 model._backend.weights.mapped(f"layers.{layer}.experts")[::4096].sum()

@@ -44,12 +44,9 @@ def build(
 
     progress = _progress or Progress()
     if output is None:
-        if (
-            no_engine
-            or text_only
-            or {target, quant} != {"auto"}
-            or {drafter, lora, max_context, prefill_chunk, budget, calibration, recipe} != {None}
-        ):
+        settings = (drafter, lora, max_context, prefill_chunk, budget, calibration, recipe)
+        any_given = any(setting is not None for setting in settings)
+        if any_given or target != "auto" or quant != "auto" or text_only or no_engine:
             raise OptionError("Give -o BUNDLE to compile a checkpoint. Finishing a bundle takes only --gpu.")
         return _finish_bundle(source, gpu, progress)
     folder = Path(output).expanduser().resolve()
@@ -70,7 +67,7 @@ def build(
         check_pair(checkpoint, assistant)
     options = Options.resolve(checkpoint.config, chosen, quant, max_context, prefill_chunk)
     with Workspace(folder) as workspace:
-        request = Request(budget, calibration, recipe)
+        request = Request(budget=budget, calibration=calibration, recipe=recipe)
         checkpoint, pinned = fit(checkpoint, assistant, options, request, workspace, progress)
 
         def build_engines(stage: Path) -> None:

@@ -8,6 +8,6 @@ from collections.abc import Callable, Iterator
 
 class Progress:
     @contextlib.contextmanager
-    def stage(self, title: str, total_bytes: int = 0) -> Iterator[Callable[[int], object]]:
-        """Yields a function that takes the bytes done since its last call."""
-        yield lambda nbytes: None
+    def stage(self, title: str, total: int = 0, /) -> Iterator[Callable[[int], object]]:
+        """Yields a function that takes how much of `total` has been done since its last call."""
+        yield lambda done: None

@@ -28,18 +28,19 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("cpu", Form.CUSTOM, False, "ONNX Runtime with g4export's CPU kernels"),
-        Target("tensorrt", Form.CUSTOM, True, "TensorRT with g4export's plugins"),
-        Target("tensorrt-rtx", Form.DEQUANTIZE, True, "TensorRT-RTX"),
-        Target("cuda", Form.NBITS, True, "ONNX Runtime's CUDA provider"),
-        Target("onnx", Form.DEQUANTIZE, False, "any ONNX runtime"),
+        Target("cpu", Form.CUSTOM, gpu=False, summary="ONNX Runtime with g4export's CPU kernels"),
+        Target("tensorrt", Form.CUSTOM, gpu=True, summary="TensorRT with g4export's plugins"),
+        Target("tensorrt-rtx", Form.DEQUANTIZE, gpu=True, summary="TensorRT-RTX"),
+        Target("cuda", Form.NBITS, gpu=True, summary="ONNX Runtime's CUDA provider"),
+        Target("onnx", Form.DEQUANTIZE, gpu=False, summary="any ONNX runtime"),
     )
 }
 _STOCK_CPU = Target(
     "cpu",
     Form.NBITS,
-    False,
-    f"ONNX Runtime's slower stock operators, as no CPU kernels were compiled. {cpu.HOW_TO_GET_KERNELS}",
+    gpu=False,
+    summary="ONNX Runtime's slower stock operators, as no CPU kernels were compiled. "
+    + cpu.HOW_TO_GET_KERNELS,
 )
 
 

@@ -52,11 +52,13 @@ class Calibration:
 
     def losses(self) -> dict[str, list[float]]:
         """The KL divergence a token that each matrix's candidates add."""
-        findings, peers = self._sweep.findings, defaultdict(list)
+        findings = self._sweep.findings
+        peers = defaultdict(list)  # a layer's experts' matrices of one kind
         losses = {name: finding.losses for name, finding in findings.items()}
-        for name in (name for name in findings if ".experts." in name):
-            _, layer, _, _, projection = name.split(".")
-            peers[layer, projection, len(losses[name])].append(name)
+        for name in findings:
+            if ".experts." in name:
+                _, layer, _, _, projection = name.split(".")
+                peers[layer, projection, len(losses[name])].append(name)
         for names in peers.values():
             share = _PRIOR_TOKENS / max(1, sum(findings[name].tokens for name in names))
             prior = [share * sum(column) for column in zip(*(losses[name] for name in names), strict=True)]
@@ -82,4 +84,5 @@ def _disk_bytes(checkpoint: Checkpoint, candidates: Mapping[str, Sequence[Format
         rows, columns = checkpoint.matrices[name].shape
         kept = [formats[0], *(format_ for format_ in formats if may_spool(name, format_))]
         total += sum(rows * format_.row_bytes(columns) for format_ in kept)
-    return total + 4 * tokens * len(config.layers) * 2 * (config.hidden_size + config.per_layer_width)
+    activations = 4 * tokens * len(config.layers) * (config.hidden_size + config.per_layer_width)
+    return total + 2 * activations  # and their gradients

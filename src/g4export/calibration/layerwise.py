@@ -47,9 +47,11 @@ class Layerwise:
         give_weights(self._model, weights)
         self.steps = len(self.config.layers) + 1
         # For each layer and expert: the tokens routed to it, and the sum of their weights.
-        self.routing = np.zeros((len(self.config.layers), 2, self.config.experts))
-        for index, layer in enumerate(self._model.stack if self.config.experts else ()):
-            layer.router.register_forward_hook(partial(self._count_routes, index))
+        self.expert_tokens = np.zeros((len(self.config.layers), self.config.experts), int)
+        self.expert_weights = np.zeros(self.expert_tokens.shape)
+        if self.config.experts:
+            for index, layer in enumerate(self._model.stack):
+                layer.router.register_forward_hook(partial(self._count_routes, index))
 
     def inputs(self, step: int) -> dict[str, int]:
         """What a step reads, and the step that gives each. The head is step `self.steps`."""
@@ -57,8 +59,8 @@ class Layerwise:
         if 0 < step < self.steps:
             if self.config.per_layer_width:
                 needed[f"per_layer.{step - 1}"] = 0
-            if (owner := self.config.cache_of(step - 1)) not in (None, step - 1):
-                assert owner is not None
+            owner = self.config.cache_of(step - 1)
+            if owner is not None and owner != step - 1:
                 needed[signature.cache(owner)] = owner + 1
         return needed
 
@@ -97,4 +99,5 @@ class Layerwise:
 
     def _count_routes(self, layer: int, _: nn.Module, __: object, routes: tuple[Tensor, Tensor]) -> None:
         chosen, shares = (part.detach().numpy().ravel() for part in routes)
-        self.routing[layer] += [np.bincount(chosen, each, self.config.experts) for each in (None, shares)]
+        self.expert_tokens[layer] += np.bincount(chosen, minlength=self.config.experts)
+        self.expert_weights[layer] += np.bincount(chosen, shares, minlength=self.config.experts)

@@ -8,6 +8,7 @@ sum_r share_r E_r H E_r^T / 2, with H the second moment of |g| x.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,7 +74,7 @@ class Statistics:
     def feedback(self) -> list[Feedback]:
         """Correlations are shrunk, more so with few tokens for the width, or feedback fits their noise."""
         columns = len(self.importance)
-        width = -(-columns // -(-columns // _RUN_COLUMNS))
+        width = math.ceil(columns / math.ceil(columns / _RUN_COLUMNS))  # of runs as equal as can be
         shrinkage = max(_LEAST_SHRINKAGE, 1 / (1 + (self.tokens / width) ** 0.5))
         runs = []
         for first in range(0, columns, width):

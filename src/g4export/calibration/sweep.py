@@ -56,20 +56,21 @@ class Sweep:
         self._model = Layerwise(_Observed(checkpoint, checkpoint.matrices, observe=self._observe))
         self._head = self._model.steps
         self.findings: dict[str, Finding] = {}
-        self.routing: list[Any] = []  # by layer: each expert's tokens, and the sum of their weights
+        self.routing: list[dict[str, list[float]]] = []  # by layer: each expert's tokens and routing weight
 
     def run(self, progress: Progress) -> None:
         """Does whatever steps the folder lacks."""
-        left = [step for step in range(self._head + 1) if not self._backward(step).exists()]
-        ahead = [step for step in left if step < self._head and not self._forward(step).exists()]
-        if len(left) > self._head:
-            title = "Calibrating" if len(ahead) == self._head else "Calibrating, resumed"
-            with progress.stage(title, len(ahead) * len(self._batches)) as advance:
-                for step in ahead:
+        down = [step for step in range(self._head + 1) if not self._backward(step).exists()]
+        going_up = self._head in down  # the way down starts at the head, and drops the way up's files
+        if going_up:
+            up = [step for step in range(self._head) if not self._forward(step).exists()]
+            title = "Calibrating" if len(up) == self._head else "Calibrating, resumed"
+            with progress.stage(title, len(up) * len(self._batches)) as advance:
+                for step in up:
                     self._run_forward(step, advance)
-        title = "Rounding" if len(left) > self._head else "Rounding, resumed"
-        with progress.stage(title, len(left) * len(self._batches)) as advance:
-            for step in reversed(left):
+        title = "Rounding" if going_up else "Rounding, resumed"
+        with progress.stage(title, len(down) * len(self._batches)) as advance:
+            for step in reversed(down):
                 self._run_backward(step, advance)
         for step in range(self._head):
             saved = json.loads((self._backward(step) / _FINDINGS).read_text())
@@ -100,7 +101,7 @@ class Sweep:
 
     @torch.enable_grad()
     def _run_backward(self, step: int, advance: Callable[[int], object]) -> None:
-        self._model.routing[:] = 0
+        self._model.expert_tokens[:], self._model.expert_weights[:] = 0, 0  # the way up counted them too
         with whole_or_absent(self._backward(step)) as folder:
             self._recorder = Recorder(folder)
             for number, batch in enumerate(self._batches):
@@ -119,6 +120,7 @@ class Sweep:
         shutil.rmtree(self._forward(step), ignore_errors=True)
 
     def _project_logits(self, x: Tensor, seed: int) -> None:
+        """Sends back s - p * sum(s), for s = +/-sqrt(p) at random. Its covariance is diag(p) - p p^T."""
         generator = torch.Generator().manual_seed(seed)
         for part in x.split(max(1, _LOGITS_AT_ONCE // self._model.config.vocab_size)):
             logits = self._model.logits(part)
@@ -149,8 +151,10 @@ class Sweep:
                 statistics = Statistics.read(name, matrix.shape[1], [folder, self._backward(self._head)])
                 losses = try_formats(name, matrix, formats, statistics, folder)
                 findings[name] = asdict(Finding(statistics.tokens if statistics else 0, losses))
-        routed = self._model.routing[step - 1 : step if self._model.config.experts and step else 0]
-        routing = [{"tokens": n.astype(int).tolist(), "weights": w.round(3).tolist()} for n, w in routed]
+        routing = []
+        if self._model.config.experts and step > 0:
+            tokens, weights = self._model.expert_tokens[step - 1], self._model.expert_weights[step - 1]
+            routing.append({"tokens": tokens.tolist(), "weights": weights.round(3).tolist()})
         (folder / _FINDINGS).write_text(json.dumps({"matrices": findings, "routing": routing}))
 
 

@@ -43,6 +43,7 @@ def read_sample(
     """Up to `most_tokens`, drawn from all over the file, in sequences that each start with BOS."""
     encoder = _Encoder(checkpoint)
     if path is None and checkpoint.tokenizer is None:
+        # Seeded by the caller's folder, so that evaluation does not draw calibration's tokens.
         rng, vocabulary = random.Random(default.parent.name), range(checkpoint.config.vocab_size)
         description = "random tokens, as the checkpoint has no tokenizer"
         records = [("", rng.choices(vocabulary, k=_RANDOM_TOKENS))]
@@ -58,7 +59,8 @@ def read_sample(
             raise OptionError(f"{description}{where}: {error}") from error
         ids = ids[len(bos) :] if ids[: len(bos)] == bos else ids
         for start in range(0, len(ids), longest - len(bos)):
-            if len(sequence := (bos + ids[start : start + longest])[: min(longest, room)]) > 1:
+            sequence = (bos + ids[start : start + longest - len(bos)])[:room]
+            if len(sequence) > 1:
                 sequences.append(sequence)
                 room -= len(sequence)
         if room < 2:

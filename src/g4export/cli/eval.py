@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -43,7 +44,7 @@ def eval(
     threads: int | None,
 ) -> None:
     """Measure what quantizing cost: KL divergence, top-1 agreement and perplexity."""
-    bundle, settings = Bundle(folder), Settings(threads, emulate, layer_outputs=True)
+    bundle, settings = Bundle(folder), Settings(threads=threads, emulate=emulate, layer_outputs=True)
     report = report or Path(f"{bundle.folder.resolve()}.eval.html")
     if not report.parent.is_dir():
         raise OptionError(f"There is no folder {report.parent}. Give --report a file in one that exists.")
@@ -51,36 +52,24 @@ def eval(
         from g4export.evaluation.measure import evaluate
         from g4export.evaluation.report import render_report
         from g4export.exporter.readers import read_checkpoint
-    result = evaluate(
-        bundle,
-        read_checkpoint(reference, lora, text_only=True),
-        text,
-        max_tokens,
-        settings,
-        ConsoleProgress(),
-    )
-    scores = result.scores
+    source = read_checkpoint(reference, lora, text_only=True)
+    result = evaluate(bundle, source, text, max_tokens, settings, ConsoleProgress())
     if as_json:
-        click.echo(
-            json.dumps({**scores, "layer_errors": result.layer_errors, "report": str(report)}, indent=1)
-        )
+        figures = {**result.scores, "layer_errors": result.layer_errors, "report": str(report)}
+        click.echo(json.dumps(figures, indent=1))
     else:
-        spread = f"median {scores['kl_median']:.2g}, 99th percentile {scores['kl_p99']:.2g}"
-        print_fields(
-            [
-                ("Text", f"{scores['tokens']} tokens of {result.text}"),
-                ("KL", f"{scores['kl']:.3g} +/- {scores['kl_standard_error']:.1g} nats a token ({spread})"),
-                ("Top-1", f"{scores['top1_agreement']:.1%} agreement with the reference"),
-                (
-                    "Perplexity",
-                    f"{scores['perplexity']:.5g}; the reference's is {scores['reference_perplexity']:.5g}",
-                ),
-                ("Report", report),
-            ]
-        )
+        print_fields([*_fields(result.scores, result.text), ("Report", report)])
     try:
         report.write_text(render_report(bundle, result), encoding="utf-8")
     except OSError as error:
         raise OptionError(
             f"{report} cannot be written: {error.strerror}. Give --report another file."
         ) from error
+
+
+def _fields(scores: dict[str, float], text: str) -> Iterator[tuple[str, str]]:
+    spread = f"median {scores['kl_median']:.2g}, 99th percentile {scores['kl_p99']:.2g}"
+    yield "Text", f"{scores['tokens']} tokens of {text}"
+    yield "KL", f"{scores['kl']:.3g} +/- {scores['kl_standard_error']:.1g} nats a token ({spread})"
+    yield "Top-1", f"{scores['top1_agreement']:.1%} agreement with the reference"
+    yield "Perplexity", f"{scores['perplexity']:.5g}; the reference's is {scores['reference_perplexity']:.5g}"

@@ -52,9 +52,15 @@ def plan(source: str, device: str | None, target: str | None, as_json: bool, **f
     checkpoint = read_outline(source, flags["text_only"])
     assistant = None if flags["drafter"] is None else read_outline(flags["drafter"])
     check_pair(checkpoint, assistant)
-    settings = (flags[name] for name in ("quant", "max_context", "prefill_chunk"))
-    options = Options.resolve(checkpoint.config, choose_target(target or chosen.target), *settings)
-    result = forecast(checkpoint, assistant, options, Request(flags["budget"], None, flags["recipe"]), chosen)
+    options = Options.resolve(
+        checkpoint.config,
+        choose_target(target or chosen.target),
+        flags["quant"],
+        flags["max_context"],
+        flags["prefill_chunk"],
+    )
+    request = Request(budget=flags["budget"], recipe=flags["recipe"])
+    result = forecast(checkpoint, assistant, options, request, chosen)
     figures = _figures(result) | {"command": _command(source, flags, result), "notes": list(checkpoint.notes)}
     if as_json:
         click.echo(json.dumps(figures, indent=1))
@@ -91,12 +97,16 @@ def _figures(result: Forecast) -> dict[str, Any]:
 def _command(source: str, flags: dict[str, Any], result: Forecast) -> str | None:
     """With a shorter context if only that fits, and None if nothing does."""
     context = min(result.options.max_context, result.footprint.longest_context(result.device.usable_bytes))
+    if not context:
+        return None
     flags = flags | {"budget": result.request.budget, "max_context": context}
     words = ["g4export", "build", source, "-o", "bundle", "--target", result.options.target.name]
     for name in ("quant", "budget", "recipe", "drafter", "max_context", "prefill_chunk"):
         if flags[name] not in (None, "auto"):
             words += ["--" + name.replace("_", "-"), str(flags[name])]
-    return shlex.join(words + ["--text-only"] * flags["text_only"]) if context else None
+    if flags["text_only"]:
+        words.append("--text-only")
+    return shlex.join(words)
 
 
 def _fields(figures: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -107,8 +117,10 @@ def _fields(figures: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Weights", f"{size('device_weights')} in memory; {size('weights')} on disk"
     if figures["host_mapped_bytes"]:
         yield "", f"{size('host_mapped')} of tables stay mapped on the host, and are read by the row"
-    snapshots = f", and {size('snapshot')} of snapshots for reusing prompts" * bool(figures["snapshot_bytes"])
-    yield "Cache", f"{size('cache')} for {figures['context']} tokens{snapshots}"
+    cache = f"{size('cache')} for {figures['context']} tokens"
+    if figures["snapshot_bytes"]:
+        cache += f", and {size('snapshot')} of snapshots for reusing prompts"
+    yield "Cache", cache
     yield "Activations", f"{size('activation')}, and {size('runtime')} for the runtime itself (estimates)"
     gap = size_text(abs(figures["usable_bytes"] - figures["memory_bytes"]))
     verdict = f"it fits, with {gap} to spare" if figures["fits"] else f"it does not fit, by {gap}"

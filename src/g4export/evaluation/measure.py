@@ -62,19 +62,14 @@ def evaluate(
         raise BundleError(
             f"{bundle.folder} or its reference gives logits that are not finite. Run `g4export verify`."
         )
-    errors = (
-        comparison.layer_errors / len(comparison.scores.divergences)
-        if backend.has_layer_outputs
-        else np.empty(0)
-    )
-    routed = comparison.reference.routing[:, 0].astype(int).tolist() if source.config.experts else []
+    layer_errors = comparison.layer_errors / len(comparison.scores.divergences)
     return Evaluation(
-        source.name,
-        sample.description,
-        backend.description,
-        comparison.scores.summary(),
-        errors.tolist(),
-        routed,
+        reference=source.name,
+        text=sample.description,
+        engine=backend.description,
+        scores=comparison.scores.summary(),
+        layer_errors=layer_errors.tolist() if backend.has_layer_outputs else [],
+        expert_tokens=comparison.reference.expert_tokens.tolist() if source.config.experts else [],
     )
 
 

@@ -25,12 +25,10 @@ def render_report(bundle: Bundle, evaluation: Evaluation) -> str:
             layers[int(index)][rest] = format_
         elif not name.startswith((DRAFTER_PREFIX, TOWER_PREFIX)):
             outer[name] = format_
-    order = [
-        name.split(".", 2)[2] for name in bundle.manifest.model.tensor_shapes() if name.startswith("layers.")
-    ]
-    columns = [
-        n for n in dict.fromkeys(order) if "experts." not in n and any(n in each for each in layers.values())
-    ]
+    # The matrices that any layer has, other than its experts, in the model's own order.
+    shapes = bundle.manifest.model.tensor_shapes()
+    in_layers = (name for name in shapes if name in recipe and name.startswith("layers."))
+    columns = list(dict.fromkeys(name.split(".", 2)[2] for name in in_layers if ".experts." not in name))
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     return environment.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(
         name=bundle.folder.resolve().name,

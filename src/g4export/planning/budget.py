@@ -44,10 +44,6 @@ class Choices:
         recipe, widest = self.narrowest, self.widest
         narrow, wide = self.sizes(recipe), self.sizes(widest)
         growth = (wide.device + wide.host) - (narrow.device + narrow.host)
-        units = defaultdict(list)
-        for name in (name for name in recipe if recipe[name] != widest[name]):
-            # One product serves an expert's gate and up, so they go together.
-            units[name.replace("up_proj", "gate_proj") if ".experts." in name else name].append(name)
 
         def cost(names: list[str]) -> int:
             return sum(growth[name] for name in names)
@@ -63,7 +59,7 @@ class Choices:
                     widened.append(names)
             return widened
 
-        ranked = sorted(units.values(), key=lambda names: gain(names) / max(1, cost(names)), reverse=True)
+        ranked = sorted(self._groups(), key=lambda names: gain(names) / max(1, cost(names)), reverse=True)
         # An embedding can be so large that its turn finds no room, or leaves none: try it first and last too.
         largest = sorted(ranked, key=cost)[-1:]
         rest = [names for names in ranked if names not in largest]
@@ -74,6 +70,14 @@ class Choices:
         while widened and self.sizes(recipe).total > budget:  # mixed stacks of experts have more padding
             recipe |= {name: self.formats[name][0] for name in widened.pop()}
         return recipe
+
+    def _groups(self) -> list[list[str]]:
+        """The matrices with a choice. One product serves an expert's gate and up, so they go together."""
+        groups = defaultdict(list)
+        for name, formats in self.formats.items():
+            if len(formats) > 1:
+                groups[name.replace("up_proj", "gate_proj") if ".experts." in name else name].append(name)
+        return list(groups.values())
 
 
 def _widths(matrix: Matrix) -> tuple[Format, ...]:

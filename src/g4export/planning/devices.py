@@ -12,6 +12,7 @@ from g4export.units import parse_size
 _GIB = 1 << 30
 # Allowances: what the firmware and a headless Linux keep of a Jetson's memory, and a driver of a card's.
 _JETSON_RESERVE, _JETSON_SHARE, _CARD_RESERVE = _GIB, 0.96, _GIB // 2
+_LIKE_A_SIZE = re.compile(r"\s*[\d.]+ *[a-zA-Z]+\s*|\d{6,}")  # a bare 4090 is more likely a card than bytes
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def find_device(text: str | None) -> Device:
     """A preset, with or without its size if it has only one; or a memory size; or else this machine."""
     if text is None:
         return Device("this machine", os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), "cpu")
-    if re.match(r"\s*[\d.]+ *[a-zA-Z]+\s*$|\d{6,}$", text):
+    if _LIKE_A_SIZE.fullmatch(text):
         return Device(f"a memory of {text}", parse_size(text, "--device"), "cpu")
     wanted = _plain(text)
     names = [name for name in DEVICES if wanted in (_plain(name), _plain(name.rpartition("-")[0]))]
