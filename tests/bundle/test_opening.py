@@ -90,3 +90,9 @@ def test_rows_past_two_to_the_31_of_the_per_layer_table(tmp_path):
     weights = WeightFile(tmp_path / "sparse", {"table": Extent(0, layout.nbytes)})
     np.testing.assert_array_equal(weights.packed("table").lookup(ids.astype(np.int32)), rows.decode())
     weights.close()
+
+
+@pytest.mark.parametrize("prompt", [b"Hi", None, 5])
+def test_a_prompt_of_the_wrong_type_is_refused(folder, prompt):
+    with pytest.raises(G4ExportError, match="Give a str"), g4export.load(folder) as model:
+        model.generate(prompt)

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from g4export.bundle.manifest import FileRecord, Manifest, damaged
+from g4export.bundle.tokenizer_index import TokenizerIndex
 from g4export.bundle.weights import Extent, WeightFile
 
 MODEL_GRAPH = "model.onnx"
@@ -19,6 +20,7 @@ CALIBRATION = "calibration.json"
 PROBE = "probe.npz"
 TOWER_PROBE = "tower_probe.npz"
 TOKENIZER = "tokenizer.json"
+TOKENIZER_INDEX = "tokenizer_index.npz"
 CHAT_TEMPLATE = "chat_template.jinja"
 FILES = (
     MODEL_GRAPH,
@@ -31,6 +33,7 @@ FILES = (
     PROBE,
     TOWER_PROBE,
     TOKENIZER,
+    TOKENIZER_INDEX,
     CHAT_TEMPLATE,
 )
 
@@ -58,6 +61,10 @@ class Bundle:
     def text(self, name: str) -> str | None:
         """None if the bundle has no such file."""
         return (self.folder / name).read_bytes().decode() if name in self.manifest.files else None
+
+    def tokenizer_index(self) -> TokenizerIndex | None:
+        has_one = TOKENIZER_INDEX in self.manifest.files
+        return TokenizerIndex.read(self.folder / TOKENIZER_INDEX) if has_one else None
 
     def weight_index(self) -> dict[str, Extent]:
         return {name: Extent(*extent) for name, extent in json.loads(self.text(WEIGHT_INDEX) or "{}").items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import math
 import mmap
@@ -104,6 +105,11 @@ class WeightFile:
         """A tensor's bytes, read-only, with no copy."""
         extent = self.index[name]
         return np.frombuffer(self._map, np.uint8, extent.nbytes, extent.offset)
+
+    def prefer_huge_pages(self) -> None:
+        """Fewer faults and TLB misses, where the kernel can. A touch then reads megabytes around it."""
+        with contextlib.suppress(AttributeError, OSError):
+            self._map.madvise(mmap.MADV_HUGEPAGE)
 
     def packed(self, name: str) -> PackedMatrix:
         """Reads by system call: through the mapping, each row would make its neighbours resident too."""

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING
@@ -45,7 +45,10 @@ Prompt = str | Sequence[int]
 
 
 class Model:
-    """Safe to share between threads: whole replies take turns, and streams take turns by the step."""
+    """Safe to share between threads: whole replies take turns, and streams take turns by the step.
+
+    Users get this object, so what only the command line and the server need has a leading underscore.
+    """
 
     def __init__(self, bundle: Bundle, settings: Settings) -> None:
         self._bundle, self._manifest = bundle, bundle.manifest
@@ -175,6 +178,8 @@ class Model:
 
     def _token_ids(self, prompt: Prompt) -> list[int]:
         vocabulary, context = self._manifest.model.vocab_size, self._manifest.max_context
+        if isinstance(prompt, bytes) or not isinstance(prompt, Iterable):
+            raise OptionError(f"The prompt is {type(prompt).__name__}. Give a str, or a list of token ids.")
         ids = self._need_tokenizer().encode(prompt, context) if isinstance(prompt, str) else list(prompt)
         if not ids:
             raise OptionError("The prompt is empty. Give at least one token.")
@@ -184,9 +189,6 @@ class Model:
             if not isinstance(token, int | Integral) or not 0 <= token < vocabulary:
                 raise OptionError(f"{token!r} is not a token id. This model's are 0 to {vocabulary - 1}.")
         return [token if isinstance(token, ImageToken) else int(token) for token in ids]
-
-    def _chat_prompt(self, messages: Sequence[Message]) -> list[int]:
-        return self._prompter.token_ids(messages)
 
     def _constraint(self, grammar: str) -> Constraint:
         from g4export.runtime.constraint import Constraint
@@ -202,8 +204,8 @@ class Model:
 
     @cached_property
     def _tokenizer(self) -> Tokenizer | None:
-        definition = self._bundle.text(TOKENIZER)
-        return None if definition is None else Tokenizer(definition, self._manifest.generation.bos_id)
+        source = self._bundle.tokenizer_index() or self._bundle.text(TOKENIZER)
+        return None if source is None else Tokenizer(source, self._manifest.generation.bos_id)
 
     @cached_property
     def _prompter(self) -> Prompter:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import codecs
 import re
-from functools import cached_property
+from collections.abc import Sequence
 
-import tokenizers
-
+from g4export.bundle.tokenizer_index import TokenizerIndex
 from g4export.errors import OptionError
+from g4export.runtime.pieces import IndexedPieces, Pieces, WholePieces
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _LONGEST_CHARACTER = 4
@@ -21,14 +21,10 @@ class PromptTooLongError(OptionError):
 
 
 class Tokenizer:
-    def __init__(self, definition: str, bos_id: int | None) -> None:
-        self.library = tokenizers.Tokenizer.from_str(definition)
-        self.library.no_truncation()  # a fine-tune's file may keep its training settings
-        self.library.no_padding()
-        self.library.encode_special_tokens = True  # as text, since `encode` finds the real ones first
-        self.bos_id = bos_id
-        added = self.library.get_added_tokens_decoder()
-        self.control_ids = {token.content: index for index, token in added.items() if token.special}
+    def __init__(self, source: str | TokenizerIndex, bos_id: int | None) -> None:
+        """`source` is the text of a tokenizer.json, or its index."""
+        self._pieces: Pieces = WholePieces(source) if isinstance(source, str) else IndexedPieces(source)
+        self.bos_id, self.control_ids = bos_id, self._pieces.control_ids
         spellings = sorted(self.control_ids, key=len, reverse=True)
         self._controls = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
         self._openers = {spelling[0] for spelling in spellings if not spelling[0].isalnum()}
@@ -38,22 +34,22 @@ class Tokenizer:
 
         Text that could not fit in `context` tokens is refused unread. `escaped` undoes `escape`.
         """
-        if context and len(text) > context * _USUAL_TOKEN and len(text) > context * self._longest_token:
+        # Escaping can double a token's characters.
+        if context and len(text) > context * _USUAL_TOKEN and len(text) > context * 2 * self._pieces.longest:
             raise too_long(f"{len(text)} characters", context)
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise OptionError(
-                f"The text is not valid Unicode at character {error.start}. Send UTF-8."
-            ) from error
-        ids = []
-        for index, piece in enumerate(self._controls.split(text)):
-            if index % 2:
-                ids.append(self.control_ids[piece])
-            elif piece:
-                plain = self._unescape(piece) if escaped else piece
-                ids += self.library.encode(plain, add_special_tokens=False).ids
+            raise OptionError("The text is not valid Unicode. Send UTF-8.") from error
+        parts = self._controls.split(text)  # plain text and control tokens, in turn
+        ids, *rest = self._pieces.encode([self._unescape(part) if escaped else part for part in parts[::2]])
+        for control, plain in zip(parts[1::2], rest, strict=True):
+            ids += [self.control_ids[control], *plain]
         return ids if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id, *ids]
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """With the control tokens spelled out."""
+        return self._pieces.decode(token_ids)
 
     def escape(self, text: str) -> str:
         """Text in which no control token can start, whatever is joined to it."""
@@ -62,7 +58,7 @@ class Tokenizer:
         return text
 
     def spelling(self, token_id: int | None) -> str:
-        return "" if token_id is None else self.library.id_to_token(token_id) or ""
+        return "" if token_id is None else self._pieces.spelling(token_id)
 
     def byte_of(self, token_id: int) -> bytes:
         """Empty unless the token stands for one byte."""
@@ -70,17 +66,12 @@ class Tokenizer:
         return bytes.fromhex(match[1]) if match else b""
 
     def bytes_of(self, token_id: int) -> bytes:
-        return self.byte_of(token_id) or self.library.decode([token_id], skip_special_tokens=False).encode()
+        return self.byte_of(token_id) or self.decode([token_id]).encode()
 
     def _unescape(self, text: str) -> str:
         for opener in self._openers:
             text = text.replace(opener + _ESCAPE, opener)
         return text
-
-    @cached_property
-    def _longest_token(self) -> int:
-        """In characters, were all of them escaped."""
-        return 2 * max(map(len, self.library.get_vocab()))
 
 
 def too_long(size: str, context: int) -> PromptTooLongError:
@@ -113,10 +104,7 @@ class TextStream:
     def _release(self, final: bool) -> str:
         if not self._waiting:
             return ""
-        before, after = (
-            self._tokenizer.library.decode(ids, skip_special_tokens=False)
-            for ids in (self._previous, self._previous + self._waiting)
-        )
+        before, after = map(self._tokenizer.decode, (self._previous, self._previous + self._waiting))
         if after.endswith("\N{REPLACEMENT CHARACTER}") and not final:
             return ""
         self._previous, self._waiting = self._waiting, []
