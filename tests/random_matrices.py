@@ -3,6 +3,7 @@
 import numpy as np
 
 from g4export.packing.encoding import BLOCK_SIZES, Encoding, Format, Kind, Rows
+from g4export.packing.layout import Layout
 from g4export.packing.matrix import Matrix
 
 FLOAT_FORMATS = [Format(kind) for kind in (Kind.FLOAT32, Kind.FLOAT16, Kind.BFLOAT16)]
@@ -29,3 +30,10 @@ def random_matrix(rng, format_, rows, columns):
     return Matrix.from_rows(
         Rows(encoding, codes, scales, offsets.astype(np.float16) if format_.offsets else None)
     )
+
+
+def pack(matrix):
+    """A whole matrix with its header, as the int32 tensor that the custom ops take."""
+    layout = Layout(matrix.shape, matrix.encoding)
+    header = np.frombuffer(layout.header(), np.uint8)
+    return np.concatenate([header, layout.pack(matrix.read(0, matrix.shape[0]))]).view(np.int32)

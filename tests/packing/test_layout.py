@@ -2,9 +2,9 @@ import struct
 
 import numpy as np
 import pytest
-from random_matrices import FORMATS, QUANTIZED_FORMATS, random_matrix
+from random_matrices import FORMATS, QUANTIZED_FORMATS, pack, random_matrix
 
-from g4export.packing.layout import Layout, PackedMatrix, pack
+from g4export.packing.layout import Layout, PackedMatrix
 
 
 @pytest.mark.parametrize("tile_rows", [1, 16])

@@ -5,10 +5,11 @@ from checkpoint_writers import random_blocks
 from gguf import GGMLQuantizationType as Type
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from random_matrices import pack
 
 from g4export.exporter.readers.bits import unpack
 from g4export.exporter.readers.gguf.blocks import BLOCK_TYPES
-from g4export.packing.layout import PackedMatrix, pack
+from g4export.packing.layout import PackedMatrix
 from g4export.packing.matrix import Matrix
 
 QUICK = settings(max_examples=12, derandomize=True, deadline=None, database=None)

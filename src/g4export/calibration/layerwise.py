@@ -93,7 +93,7 @@ class Layerwise:
         inputs = self._weights.embed(batch.token_ids)
         outputs = {"x": inputs[signature.EMBEDDINGS]}
         if self.config.per_layer_width:
-            per_layer = self._model._per_layer_inputs(inputs).unbind(1)
+            per_layer = self._model.per_layer_inputs(inputs).unbind(1)
             outputs |= {f"per_layer.{index}": part for index, part in enumerate(per_layer)}
         return outputs
 

@@ -30,8 +30,7 @@ def verify(folder: str, reference: str | None, lora: str | None, emulate: bool, 
     tower_probe = TowerProbe.read(bundle.folder / TOWER_PROBE) if bundle.manifest.tower else None
     if reference:
         with needs_compiler("Running a reference"):
-            from g4export.compiler.source_probe import probe_source
-            from g4export.compiler.towers import probe_source_tower
+            from g4export.compiler.source_probe import probe_source, probe_source_tower
             from g4export.exporter.readers import read_checkpoint
         checkpoint = read_checkpoint(reference, lora, text_only=tower_probe is None)
         probe = probe_source(bundle, checkpoint, probe.token_ids.tolist())

@@ -8,15 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from g4export.bundle.probe import Probe, distance
+from g4export.bundle.probe import Probe, TowerProbe, distance
 from g4export.bundle.reader import CALIBRATION, PROBE, RECIPE, Bundle
 from g4export.calibration.fingerprint import fingerprint
 from g4export.config import ModelConfig
 from g4export.errors import BundleError, CheckpointError
 from g4export.exporter import reference
 from g4export.exporter.checkpoint import Checkpoint
+from g4export.exporter.tower_reference import run_tower_probe
+from g4export.exporter.tower_weights import tower_matrices, tower_recipe
 from g4export.packing.encoding import Format
 from g4export.packing.rounding import convert
+from g4export.targets import TARGETS
 
 # Calibration favours its own text, so on the probe it may do somewhat worse than plain rounding.
 _WORSE_THAN_PLAIN = 2.0
@@ -29,6 +32,18 @@ def check_architecture(bundle: Bundle, checkpoint: Checkpoint) -> None:
             f"{checkpoint.name} has another architecture than the bundle. "
             f"Give the checkpoint that it was built from: {bundle.manifest.source.name}."
         )
+
+
+def probe_source_tower(bundle: Bundle, checkpoint: Checkpoint) -> TowerProbe:
+    manifest, tower = bundle.manifest, checkpoint.tower
+    if not (tower and manifest.tower) or tower.config.tensor_shapes() != manifest.tower.tensor_shapes():
+        raise CheckpointError(
+            f"{checkpoint.name} lacks the bundle's vision tower. "
+            f"Give the checkpoint that it was built from: {manifest.source.name}."
+        )
+    recipe = tower_recipe(tower, manifest.quant, TARGETS[manifest.target].gpu)
+    matrices = {name: convert(matrix, recipe[name]) for name, matrix in tower_matrices(tower).items()}
+    return run_tower_probe(tower, reference.Weights(checkpoint, matrices))
 
 
 def _architecture(config: ModelConfig) -> dict[str, Any]:

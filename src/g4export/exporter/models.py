@@ -41,7 +41,7 @@ class TextModel(_Decoder):
         config = self.config
         x = inputs[signature.EMBEDDINGS]
         positions, horizons = inputs[signature.POSITIONS], inputs[signature.HORIZONS]
-        per_layer = self._per_layer_inputs(inputs) if config.per_layer_width else None
+        per_layer = self.per_layer_inputs(inputs) if config.per_layer_width else None
         caches = {owner: inputs[signature.cache(owner)] for owner in config.cache_owners}
         outputs = {}
         for index, layer in enumerate(self.stack):
@@ -64,7 +64,7 @@ class TextModel(_Decoder):
         outputs |= {signature.LOGITS: self.head(hidden), signature.HIDDEN: hidden}
         return outputs | {signature.updated_cache(owner): cache for owner, cache in caches.items()}
 
-    def _per_layer_inputs(self, inputs: dict[str, Tensor]) -> Tensor:
+    def per_layer_inputs(self, inputs: dict[str, Tensor]) -> Tensor:
         config = self.config
         shape = (-1, len(config.layers), config.per_layer_width)
         projected = self.per_layer_model_projection(inputs[signature.EMBEDDINGS]) * config.hidden_size**-0.5

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from g4export.graph_passes.check import InvariantError
 from g4export.graph_passes.program import Program, operands_of
-from g4export.plugins.cuda.launch import HalfType
-from g4export.plugins.cuda.plans import plan
+from g4export.plugins.cuda.plans import plan_op
 from g4export.plugins.ops import OPS, QuantLinear, QuantMoE, SharedKVAttention
 
 # Of the operators in Gemma's graphs, those that both TensorRT 10.3's parser and the CUDA provider list.
@@ -40,4 +39,4 @@ def check_operators(program: Program, target: str) -> None:
         # Planning refuses a shape that the kernels cannot take, before the bundle reaches a device.
         for node, op in program.custom_nodes(QuantLinear, QuantMoE, SharedKVAttention):
             cache = operands_of(node).get("cache")
-            plan(op, 1, HalfType.FLOAT16, 0 if cache is None else cache.shape[2])
+            plan_op(op, 1, 0 if cache is None else cache.shape[2])

@@ -116,10 +116,3 @@ class PackedMatrix:
 
     def _tiles(self, first: int, count: int) -> np.ndarray:
         return self._read(HEADER_BYTES + first * self.layout.tile_bytes, count * self.layout.tile_bytes)
-
-
-def pack(matrix: Matrix) -> np.ndarray:
-    """A whole matrix with its header, as the int32 tensor that the custom ops take."""
-    layout = Layout(matrix.shape, matrix.encoding)
-    header = np.frombuffer(layout.header(), np.uint8)
-    return np.concatenate([header, layout.pack(matrix.read(0, matrix.shape[0]))]).view(np.int32)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum
 from pathlib import Path
 
 SOURCE_FOLDER = Path(__file__).parent / "kernels"
@@ -18,12 +17,6 @@ WARP = 32
 # Steps of up to this many tokens give each token the same bits.
 DECODE_TOKENS = 8
 _SCRATCH_ALIGNMENT = 256
-
-
-class HalfType(Enum):
-    """Only for `plans.plan`."""
-
-    FLOAT16 = "float16"
 
 
 @dataclass(frozen=True, order=True)

@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 import numpy as np
 
 from g4export.plugins.cuda.attention_plan import plan_attention
-from g4export.plugins.cuda.launch import HalfType, Plan
+from g4export.plugins.cuda.launch import Plan
 from g4export.plugins.cuda.product_plans import plan_linear, plan_moe
 from g4export.plugins.ops import Op, QuantLinear, QuantMoE, SharedKVAttention
 
@@ -34,11 +34,6 @@ def plan_op(op: Op, tokens: int, capacity: int = 0) -> Plan:
     if isinstance(op, QuantMoE):
         return plan_moe(op, tokens)
     return plan_attention(op, tokens, capacity)
-
-
-def plan(op: Op, tokens: int, half_type: HalfType, capacity: int) -> Plan:
-    """`plan_op`, as graph_passes/check_operators.py still calls it."""
-    return plan_op(op, tokens, capacity)
 
 
 def plan_for(op: Op, shapes: Shapes) -> Plan:
