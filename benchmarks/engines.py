@@ -22,10 +22,14 @@ class G4Export:
         stats = self.model.generate(prompt, max_tokens=tokens + 1, temperature=0, speculate=False).stats
         return stats.prefill_seconds, stats.decode_seconds / max(stats.decoded_tokens, 1)
 
-    def step(self, token_ids):
-        """The seconds of one step that gives every token's logits. The step is then undone."""
+    def fill(self, token_ids):
+        """Continues the context up to the end of `token_ids`."""
+        list(self.context.prefill(token_ids))
+
+    def step(self, token_ids, rows=None):
+        """The seconds of one step that gives the logits of every token, or of `rows`. It is then undone."""
         length, start = len(self.context.tokens), time.perf_counter()
-        self.context.step(token_ids, len(token_ids))
+        self.context.step(token_ids, len(token_ids) if rows is None else rows)
         seconds = time.perf_counter() - start
         self.context.rewind(length)
         return seconds

@@ -1,67 +1,70 @@
 """How E2B's time and memory grow up to a context of 32k: python -m benchmarks.long_context FOLDER
 
-Each time is given beside the work that it does, both as multiples of the first row's.
+Each time is given beside the work that it does, both as multiples of those at the first depth. A second
+engine stays at that depth and takes turns with the first, so that the machine's drift cancels.
 """
 
-import time
+import math
 from pathlib import Path
 
 import click
 import numpy as np
 
-import g4export
-from benchmarks.engines import memory_bytes
-from benchmarks.workspace import Workspace
+from benchmarks.engines import G4Export, Worker
+from benchmarks.workspace import CONTEXT, Workspace
+from g4export.bundle.reader import Bundle
 
 DEPTHS = (1024, 4096, 16384, 32000)
+CHUNK = 128
+ROUNDS = 7
 
 
 def multiplications(config, depth, layers):
     """For one token at this depth, through the first `layers` layers."""
-    shapes = config.tensor_shapes().items()
-    total = sum(
-        np.prod(s) for name, s in shapes if name.startswith("layers.") and int(name.split(".")[1]) < layers
+    products = sum(
+        math.prod(shape)
+        for name, shape in config.tensor_shapes().items()
+        if name.startswith("layers.") and int(name.split(".")[1]) < layers
     )
-    return total + sum(
-        2 * each.heads * each.head_dim * min(each.window or depth, depth) for each in config.layers[:layers]
+    attention = sum(
+        2 * layer.heads * layer.head_dim * min(layer.window or depth, depth)
+        for layer in config.layers[:layers]
     )
+    return products + attention
+
+
+def work(config, depth):
+    """A prefilled token's, which stops at the last cache, and a decoded token's."""
+    prefill = multiplications(config, depth, len(config.cache_owners))
+    decode = multiplications(config, depth, len(config.layers)) + config.vocab_size * config.hidden_size
+    return np.array([prefill, decode])
+
+
+def seconds(engine, ids):
+    """For a prefilled token and a decoded one."""
+    return engine.call("step", ids[:CHUNK], 0) / CHUNK, min(engine.call("step", ids[:1]) for _ in range(3))
 
 
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(path_type=Path))
 def main(folder):
-    workspace, rows = Workspace(folder), []
-    ids = np.random.default_rng(0).integers(3, 200_000, DEPTHS[-1]).tolist()
-    with g4export.load(
-        workspace.bundle(workspace.gguf("e2b"), "--max-context", "32768", name="32k")
-    ) as model:
-        config, context = model._manifest.model, model._context
-        slot_bytes = sum(
-            4 * kv * size for _, kv, slots, size in model._manifest.cache_shapes.values() if slots == 32768
-        )
-        print("| Depth | Prefill/s | Time | Work | Decode/s | Time | Work | Memory, MiB | Full caches, MiB |")
-        print("|---" * 9 + "|")
-        for depth in DEPTHS:
-            list(context.prefill(ids[: depth - context.chunk]))
-            start = time.perf_counter()
-            context.step(ids[depth - context.chunk : depth], 1)
-            prefilled = time.perf_counter()
-            for token in ids[:32]:
-                context.step([token], 1)
-            prefill, decode = (prefilled - start) / context.chunk, (time.perf_counter() - prefilled) / 32
-            whole = (
-                multiplications(config, depth, len(config.layers)) + config.vocab_size * config.hidden_size
-            )
-            rows.append(
-                np.array([prefill, multiplications(config, depth, len(config.cache_owners)), decode, whole])
-            )
-            growth = [f"{value:.2f}" for value in rows[-1] / rows[0]]
-            cells = [depth, f"{1 / prefill:.0f}", *growth[:2], f"{1 / decode:.1f}", *growth[2:]]
-            print(
-                "|",
-                " | ".join(map(str, [*cells, memory_bytes("VmRSS") >> 20, depth * slot_bytes >> 20])),
-                "|",
-            )
+    workspace = Workspace(folder)
+    bundle = workspace.bundle(workspace.gguf("e2b"))
+    manifest, ids = Bundle(bundle).manifest, np.random.default_rng(0).integers(3, 200_000, CONTEXT).tolist()
+    full_caches = [shape for shape in manifest.cache_shapes.values() if shape[2] == CONTEXT]
+    slot_bytes = sum(map(math.prod, full_caches)) * np.dtype(manifest.cache_dtype).itemsize // CONTEXT
+    shallow, deep = (Worker(G4Export, bundle, None, CONTEXT) for _ in range(2))
+    shallow.call("fill", ids[: DEPTHS[0]])
+    print("| Depth | Prefill/s | Time | Work | Decode/s | Time | Work | Memory, MiB | Full caches, MiB |")
+    print("|--:" * 9 + "|")
+    for depth in DEPTHS:
+        deep.call("fill", ids[:depth])
+        rounds = np.array([[seconds(engine, ids) for engine in (shallow, deep)] for _ in range(ROUNDS)])
+        rates, times = 1 / np.median(rounds[:, 1], 0), np.median(rounds[:, 1] / rounds[:, 0], 0)
+        works = work(manifest.model, depth) / work(manifest.model, DEPTHS[0])
+        cells = [f"{r:.1f} | {t:.2f} | {w:.2f}" for r, t, w in zip(rates, times, works, strict=True)]
+        memory = f"{deep.peak_memory() >> 20} | {depth * slot_bytes >> 20}"
+        print(f"| {depth} | {' | '.join(cells)} | {memory} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from statistics import median
 import click
 import numpy as np
 
+from benchmarks import first_token
 from benchmarks.engines import G4Export, LlamaCpp, Worker
 from benchmarks.workspace import Workspace
 from g4export.bundle.reader import Bundle
@@ -57,12 +58,9 @@ def measure_round(engine, ids, long):
 
 def compare(gguf, bundle, threads, rounds, long_rounds):
     """Prints one model's rows, and returns each task's speed-up."""
-    context = Bundle(bundle).manifest.max_context if long_rounds else SHORT + 2 * DECODED
+    context = (LONG if long_rounds else SHORT) + 2 * DECODED
     engines = [Worker(G4Export, bundle, threads, context)]
-    engines += [
-        Worker(LlamaCpp, gguf, threads, min(context, LONG + 2 * DECODED), flash_attention=on)
-        for on in (True, False)
-    ]
+    engines += [Worker(LlamaCpp, gguf, threads, context, flash_attention=on) for on in (True, False)]
     ids, buffer = np.random.default_rng(0).integers(3, 200_000, LONG).tolist(), np.ones(1 << 28, np.int32)
     for engine in engines:
         engine.call("run", ids[:SHORT], DECODED)
@@ -98,6 +96,14 @@ def compare(gguf, bundle, threads, rounds, long_rounds):
     return speedups
 
 
+def processor():
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    fields = {name.strip(): value.strip() for name, _, value in lines}
+    if "model name" not in fields or "cpu family" not in fields:
+        return platform.machine()
+    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
+
+
 def draw(speedups, path):
     from matplotlib import pyplot
 
@@ -122,18 +128,22 @@ def draw(speedups, path):
 @click.option("--rounds", default=3)
 @click.option("--long-rounds", default=1, help=f"How many of E2B's rounds go to {LONG} tokens.")
 @click.option("--chart", type=click.Path(path_type=Path), help="An SVG file to write.")
-def main(folder, models, threads, rounds, long_rounds, chart):
-    fields = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-    processor = next((value for name, _, value in fields if "model name" in name), platform.machine()).strip()
+@click.option(
+    "--text",
+    type=click.Path(path_type=Path),
+    help="A folder with Gemma 4's tokenizer.json and chat_template.jinja, to time E2B's first token.",
+)
+def main(folder, models, threads, rounds, long_rounds, chart, text):
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("onnxruntime", "llama-cpp-python"))
-    print(f"{processor}, {threads} threads; Python {platform.python_version()}, {versions}")
+    print(f"{processor()}, {threads} threads; Python {platform.python_version()}, {versions}")
     workspace, speedups = Workspace(folder), {}
     for model in models:
         gguf = Path(model) if model.endswith(".gguf") else workspace.gguf(model)
         name = "270m" if "270m" in model else Path(model).stem
-        speedups[name] = compare(
-            gguf, workspace.bundle(gguf), threads, rounds, long_rounds * (model == "e2b")
-        )
+        bundle = workspace.bundle(gguf)
+        speedups[name] = compare(gguf, bundle, threads, rounds, long_rounds if model == "e2b" else 0)
+        if text and model == "e2b":
+            first_token.report(first_token.with_text(bundle, text))
     if chart:
         draw(speedups, chart)
 

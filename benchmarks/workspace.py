@@ -9,6 +9,7 @@ from g4export.bundle.reader import Bundle
 from g4export.errors import BundleError
 
 COMMAND = [sys.executable, "-m", "g4export"]
+CONTEXT = 32768
 # Three engines hold the 26B at once, so it has two fifths of its layers.
 LAYERS = {"26b": 12}
 
@@ -33,19 +34,8 @@ class Workspace:
         try:
             Bundle(folder)
         except BundleError:
-            command = [
-                *COMMAND,
-                "build",
-                source,
-                "-o",
-                folder,
-                "--target",
-                "cpu",
-                "--max-context",
-                "8192",
-                *flags,
-            ]
-            subprocess.run(command, check=True, stdout=sys.stderr)
+            options = ["--target", "cpu", "--max-context", str(CONTEXT), *flags]
+            subprocess.run([*COMMAND, "build", source, "-o", folder, *options], check=True, stdout=sys.stderr)
         return folder
 
     def _made(self, name, write, config):
