@@ -108,7 +108,10 @@ def test_an_engine_that_copies_its_caches_is_still_right(stand_ins, caplog):
     assert "does not update its caches in place" in caplog.text
 
 
-def test_an_interrupt_inside_a_plugin_is_not_taken_for_a_failure(stand_ins, monkeypatch):
+def test_an_interrupt_inside_a_plugin_is_not_taken_for_a_failure(stand_ins, monkeypatch, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def execute(context, stream):
         with contextlib.suppress(BaseException):  # as the bindings do around each call to a plugin
             signal.raise_signal(signal.SIGINT)
