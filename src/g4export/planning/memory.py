@@ -11,8 +11,8 @@ from g4export.runtime.backends.base import MAX_DECODE_TOKENS, MOST_SNAPSHOTS, SN
 from g4export.targets import Form, Target
 
 _MIB = 1 << 20
-# Measured on Linux: Python with NumPy and ONNX Runtime, and a tokenizer's tables for each token.
-_PROCESS_BYTES, _TOKENIZER_BYTES = 72 * _MIB, 1300
+# Measured on Linux: Python with NumPy and ONNX Runtime, and a tokenizer's index for each token.
+_PROCESS_BYTES, _TOKENIZER_BYTES = 72 * _MIB, 150
 _CUDA_BYTES = 320 * _MIB  # an allowance for a CUDA context, TensorRT and the engines
 
 
