@@ -65,6 +65,8 @@ def main(folder):
         cells = [f"{r:.1f} | {t:.2f} | {w:.2f}" for r, t, w in zip(rates, times, works, strict=True)]
         memory = f"{deep.peak_memory() >> 20} | {depth * slot_bytes >> 20}"
         print(f"| {depth} | {' | '.join(cells)} | {memory} |", flush=True)
+    shallow.close()
+    deep.close()
 
 
 if __name__ == "__main__":
