@@ -19,6 +19,7 @@ _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _GEMMA_NORMALIZER = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 _BYTE_PIECES = [f"<0x{byte:02X}>" for byte in range(256)]
 _BPE_EXTRAS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")
+# Bundles hold the hashes, so changing how they are made needs a new format version.
 _HASH_BASE = np.uint64(0x9E3779B97F4A7C15)
 _TABLE_BITS = 22
 _TABLE_SHIFT = np.uint64(64 - _TABLE_BITS)
